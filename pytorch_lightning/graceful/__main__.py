@@ -1,0 +1,40 @@
+"""``python -m lightning_graceful`` says whether the package is active, for which Lightning, with which settings."""
+
+import argparse
+import sys
+from dataclasses import asdict
+from importlib.metadata import entry_points, version
+
+from .activation import activate
+from .configuration import SettingError, current_settings, is_enabled
+from .core.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
+
+
+def _status(lightning: Namespace) -> str:
+    try:
+        name = f"{lightning.name} {lightning.version}"
+    except ImportError:
+        return f"{lightning.name}: not installed"
+    if not is_enabled():
+        return f"{name}: off (PL_GRACEFUL)"
+    if "lightning_graceful" not in entry_points(group=f"{lightning.name}.callbacks_factory").names:
+        return f"{name}: off (the entry point is missing; install the package with pip)"
+    obstacle = activate(lightning)
+    return f"{name}: active" if obstacle is None else f"{name}: off ({obstacle})"
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m lightning_graceful", description=__doc__).parse_args()
+    try:
+        settings = asdict(current_settings())
+        statuses = [_status(lightning) for lightning in (PYTORCH_LIGHTNING, LIGHTNING)]
+    except SettingError as error:
+        print(error, file=sys.stderr)
+        return 2
+    print(f"lightning-graceful {version('lightning-graceful')}", *statuses, sep="\n")
+    print(*(f"{name} = {value}" for name, value in settings.items()), sep="\n")
+    return 0 if any(status.endswith(": active") for status in statuses) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

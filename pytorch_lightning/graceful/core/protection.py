@@ -1,0 +1,132 @@
+"""Starts a child process so that no stop signal can reach it before it is ready, and runs inside DataLoader workers."""
+
+import multiprocessing
+import operator
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .signals import CAN_BLOCK, blocked, is_main_thread, unblock
+
+# Places in the argument list of torch's and torchdata's `_worker_loop`.
+DATASET, RESULT_QUEUE, INIT_FN = 1, 3, 9
+_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
+
+
+def is_loader_worker(process: Any) -> bool:
+    target = getattr(process, "_target", None)
+    return getattr(target, "__name__", None) == "_worker_loop" and target.__module__ in _WORKER_MODULES  # type: ignore
+
+
+def start_with_signals_blocked(process: Any, start: Callable[[], None], signals: Collection[int]) -> None:
+    """The child has to unblock them. One that was sent in the meantime is delivered then."""
+    if _start_method(process) != "forkserver":
+        with blocked(signals):
+            return start()
+    # A fork server that starts now would hand our mask on to unrelated children.
+    name, process._name = process._name, _BlockingName(process._name, signals)
+    try:
+        return start()
+    finally:
+        process._name = name
+
+
+def _start_method(process: Any) -> str | None:
+    return getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+
+
+@dataclass
+class _BlockingName:
+    """A process name that blocks signals as it is unpickled, which the child does before its slow imports."""
+
+    name: str
+    signals: Collection[int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.name, _Blocking(self.signals)), 0)
+
+
+@dataclass
+class _Blocking:
+    signals: Collection[int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, list(self.signals))
+
+
+def protect(process: Any, relay: socket.socket, signals: Collection[int]) -> None:
+    """Make a worker that is about to start pass stop signals on to the main process, and live on."""
+    # The kernel ties its parent-death signal to the thread that started the child, and to the fork server if any.
+    kernel_follows = sys.platform == "linux" and is_main_thread() and _start_method(process) != "forkserver"
+    arguments = list(process._args)
+    # As `worker_init_fn`, this runs right after torch has installed a SIGTERM handler of its own.
+    arguments[INIT_FN] = _WorkerInit(arguments[INIT_FN], relay, signals, kernel_follows)
+    process._args = tuple(arguments)
+
+
+@dataclass
+class _WorkerInit:
+    user_init: Callable[[int], None] | None
+    relay: socket.socket
+    signals: Collection[int]
+    kernel_follows_parent: bool
+
+    def __call__(self, worker_id: int) -> None:
+        self._follow_parent()
+        before = {signum: signal.getsignal(signum) for signum in self.signals}
+        for signum, handler in before.items():
+            if handler is not signal.SIG_IGN or signum == signal.SIGTERM:
+                signal.signal(signum, self._pass_on)
+        if CAN_BLOCK:
+            os.register_at_fork(after_in_child=partial(_restore, before))
+        unblock(self.signals)
+        if self.user_init is not None:
+            self.user_init(worker_id)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._pass_on_and_raise)
+
+    def _tell_main_process(self, signum: int) -> bool:
+        try:
+            self.relay.send(bytes([signum]))
+        except OSError:
+            return False
+        return True
+
+    def _pass_on(self, signum: int, frame: FrameType | None) -> None:
+        if not self._tell_main_process(signum):
+            # The worker has outlived the run. torch's workers leave with status 0 when they are told to.
+            os._exit(0)
+
+    def _pass_on_and_raise(self, signum: int, frame: FrameType | None) -> None:
+        # torch swallows the exception and exits 0, which would leave no trace of the signal.
+        self._tell_main_process(signum)
+        raise KeyboardInterrupt
+
+    def _follow_parent(self) -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        if self.kernel_follows_parent:
+            torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+            if os.getppid() == parent.pid:
+                return
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+
+
+def _restore(handlers: dict[int, Any]) -> None:
+    for signum, handler in handlers.items():
+        if handler is not None:
+            signal.signal(signum, handler)
+
+
+def _exit_after(parent: Any) -> None:
+    parent.join()
+    os._exit(1)

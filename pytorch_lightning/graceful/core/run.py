@@ -1,0 +1,197 @@
+"""The state of one call to ``fit``, ``validate``, ``test`` or ``predict``, and its safe points."""
+
+import os
+import signal
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
+
+from .console import announce, is_notebook_kernel, surviving_closed_output
+from .hooks import Hooks, NamedStep
+from .namespace import Namespace
+from .protection import is_loader_worker
+from .recovery import Recovery
+from .report import Report
+from .settings import Settings
+from .signals import STOP_SIGNALS, Listener, die_by
+from .stop import Phase, Stop
+from .workers import Workers
+
+Position = tuple[int, float]
+"""Counts the safe points of training, each evaluation as one; then the batches inside that evaluation."""
+
+
+class Keeper(Protocol):
+    """Saves a stopped run."""
+
+    checkpoint: str | None
+
+    def saving_steps(self, error: BaseException) -> Iterable[NamedStep]: ...
+
+
+class Run:
+    """A run of a single process. The methods under "Other ranks" are where a run with several differs."""
+
+    def __init__(
+        self, trainer: Any, lightning: Namespace, settings: Settings, signals: Collection[int] = STOP_SIGNALS
+    ) -> None:
+        self.trainer = trainer
+        self.lightning = lightning
+        self.settings = settings
+        # A call from inside a hook is part of the outer run's step: the outer run keeps the signals and stops later.
+        self.outer = current_run()
+        self.stop = Stop(lightning.get(".utilities.exceptions:SIGTERMException"))
+        self.listener: Listener = self.outer.listener if self.outer else Listener(self.stop, signals, self.give_up)
+        self.workers = Workers(self.stop, self.listener, settings.worker_timeout, self._while_waiting)
+        self.hooks = Hooks(trainer, lightning)
+        self.recovery = Recovery(trainer, lightning)
+        self.keeper: Keeper | None = None
+        self.publish: Callable[[Report], None] | None = None
+        self.position: Position = (0, 0)
+        self.has_stopped_safely = False
+        self.is_restored = False
+        self.is_tuning = False
+        # Ids of the loggers, the profiler and the Trainer, once a normal end has closed them. An error may still follow.
+        self.closed: set[int] = set()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if self.outer is None:
+                undo.enter_context(surviving_closed_output(lambda: self.stop.signum is not None or self.stop.ending))
+                undo.enter_context(self.listener.listening())
+            undo.enter_context(self.workers.watching())
+            undo.callback(_current.reset, _current.set(self))
+            yield
+
+    def call(self, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stop.phase = Phase.STARTING
+        self.raise_if_urgent()
+        return trainer_fn(*args, **kwargs)
+
+    def start_process(self, start: Callable[[Any], None], process: Any) -> None:
+        if is_loader_worker(process):
+            self.workers.start(process, lambda: start(process))
+        else:
+            start(process)
+
+    def raise_if_urgent(self) -> None:
+        if self.stop.is_urgent:
+            raise self.stop.exception()
+
+    def enter_loops(self) -> None:
+        """From here on there is state to protect."""
+        self.stop.phase = Phase.WORKING
+
+    @property
+    def is_between_hooks(self) -> bool:
+        """Loops and loaders that a hook drives by itself have no safe points. The Tuner's do: it undoes their work."""
+        return self.trainer.lightning_module._current_fx_name is None or self.is_tuning
+
+    def training_point(self) -> None:
+        """Before an epoch, a training batch or an evaluation."""
+        self.position = (self.position[0] + 1, 0)
+        if self.is_stop_due():
+            self.stop_safely()
+
+    def batch_point(self, epoch_loop: Any) -> None:
+        if not self.is_accumulating(epoch_loop):
+            self.training_point()
+
+    @contextmanager
+    def evaluating(self, loop: Any) -> Iterator[None]:
+        if not self.is_between_hooks:
+            yield
+            return
+        self.training_point()
+        self.recovery.enter_evaluation(loop)
+        yield
+        self.recovery.leave_evaluation()
+
+    def evaluated_batch(self, loop: Any) -> None:
+        if not loop.batch_progress.is_last_batch:  # an evaluation that is complete is worth its end
+            self.evaluation_point(self.position[1] + 1)
+
+    def evaluation_point(self, batches: float) -> None:
+        if self.is_between_hooks:
+            self.position = (self.position[0], batches)
+            if self.is_stop_due():
+                self.stop_safely()
+
+    def is_accumulating(self, epoch_loop: Any) -> bool:
+        return bool(epoch_loop.batch_progress.current.ready % self.trainer.accumulate_grad_batches)
+
+    def stop_safely(self) -> None:
+        self.stop.phase = Phase.SHIELDED
+        self.has_stopped_safely = not self.is_tuning
+        raise self.stop.exception()
+
+    def _while_waiting(self, seconds: float, is_hopeless: bool) -> None:
+        if self.stop.ending:
+            return
+        self.raise_if_abandoned()
+        if self.stop.signum is None:
+            return
+        self.raise_if_urgent()
+        trainer, patience = self.trainer, self.settings.worker_timeout
+        if self.is_between_hooks and self.can_stop_alone:
+            # Workers that are merely slow get the time to finish the accumulation.
+            if not (trainer.training and self.is_accumulating(trainer.fit_loop.epoch_loop)) or seconds >= patience:
+                self.stop_safely()
+        elif is_hopeless or (seconds >= MP_STATUS_CHECK_INTERVAL and self._step_fetches_its_batches()):
+            raise self.stop.exception()
+
+    def _step_fetches_its_batches(self) -> bool:
+        fetcher = getattr(self.trainer._active_loop, "_data_fetcher", None)
+        return isinstance(fetcher, self.lightning.get(".loops.fetchers:_DataLoaderIterDataFetcher"))
+
+    def give_up(self) -> None:
+        """The main thread does not answer. This runs on another one."""
+        self.workers.kill()
+        if is_notebook_kernel():
+            announce("The kernel is stuck in native code. Restart it if it does not come back.")
+        else:
+            os.write(2, b"\nCtrl+C: the main thread does not answer. Ending the process.\n")
+            die_by(signal.SIGINT)
+
+    # Other ranks
+
+    can_stop_alone = True
+
+    def is_stop_due(self) -> bool:
+        return self.stop.signum is not None
+
+    def finish(self) -> None:
+        """The work is done. A request that came after the last safe point is raised here."""
+        self.listener.read()
+        if self.stop.signum is not None:
+            self.stop_safely()
+
+    def raise_if_abandoned(self) -> None:
+        """Raise if the run cannot go on because of what happened elsewhere."""
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The exception that the call ends with, if ``error`` is only a symptom."""
+        return error
+
+    def note_failed_step(self) -> None:
+        """A shutdown step has failed or was abandoned."""
+
+
+_current: ContextVar[Run | None] = ContextVar("lightning_graceful_run", default=None)
+current_run = _current.get
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _current.set(None))
+
+
+@contextmanager
+def without_current_run() -> Iterator[None]:
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)

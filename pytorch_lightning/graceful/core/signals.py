@@ -1,0 +1,264 @@
+"""Turns the process's signals into requests on a ``Stop``, for the length of one call.
+
+Python runs a handler only when the main thread is between two bytecodes, which may be never. The wakeup fd gets a
+byte at once, so a thread reads that too. Each byte is read by exactly one of the two, so no press counts twice.
+"""
+
+import ctypes
+import os
+import selectors
+import signal
+import socket
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType
+from typing import Any, NoReturn
+
+from .console import announce
+from .stop import Stop
+
+STOP_SIGNALS = tuple(int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
+CAN_BLOCK = hasattr(signal, "pthread_sigmask")
+_WAKE = b"\0"
+
+
+class Listener:
+    def __init__(self, stop: Stop, signals: Collection[int], give_up: Callable[[], None]) -> None:
+        self.stop = stop
+        self.signals = signals
+        self._give_up = give_up
+        self._on_main_thread = is_main_thread()
+        self._handlers: dict[int, _Handler] = {}
+        self._remembered: dict[int, Any] = {}
+        self._previous_wakeup_fd = -1
+        self._reading = threading.RLock()
+        self._announcing = threading.Lock()
+        self._unhandled: set[int] = set()
+        self._is_watching = False
+        self.has_ended = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            # Last out, so that no default handler can interrupt the rest of the clean-up.
+            undo.callback(self._restore_handlers)
+            undo.callback(self._drop_later_handlers)
+            self._own, self._wakeup = _socket_pair(undo)
+            self._copies, self.relay = _socket_pair(undo)
+            self._is_watching = True
+            if self._on_main_thread:
+                self._previous_wakeup_fd = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+                undo.callback(self._restore_wakeup_fd)
+                _installed.append(self)
+                undo.callback(_installed.clear)
+                self.take_handlers()
+            thread = threading.Thread(target=self._watch, name="lightning-graceful-signals", daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                self._is_watching = False
+                self._wake()
+                thread.join(timeout=1)
+                # Unlike close, this reaches the copies of the socket that forked workers hold.
+                with suppress(OSError):
+                    self._copies.shutdown(socket.SHUT_RD)
+                self.read()
+
+    def take_handlers(self) -> None:
+        """Install our handler for each signal that nobody else is in charge of."""
+        for signum in self.signals if self._on_main_thread else ():
+            current = signal.getsignal(signum)
+            if current is not self._handlers.get(signum) and self._is_ours(signum):
+                self._handlers[signum] = _Handler(self, current)
+                signal.signal(signum, self._handlers[signum])
+
+    def remember_handlers(self) -> None:
+        """As in stock Lightning, a handler that a hook installs from here on ends with the call."""
+        if self._on_main_thread:
+            signals = signal.valid_signals() - {getattr(signal, "SIGCHLD", None)}
+            self._remembered = {signum: signal.getsignal(signum) for signum in signals}
+
+    def _is_ours(self, signum: int) -> bool:
+        current = signal.getsignal(signum)
+        if isinstance(current, _Handler) or (signum == signal.SIGTERM and callable(current)):
+            return True
+        return current is (signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
+
+    def _drop_later_handlers(self) -> None:
+        for signum, handler in self._remembered.items():
+            if handler is not None and signal.getsignal(signum) is not handler:
+                signal.signal(signum, handler)
+
+    def _restore_handlers(self) -> None:
+        for signum, handler in self._handlers.items():
+            if signal.getsignal(signum) is handler:
+                signal.signal(signum, handler.previous)
+        self.has_ended = True
+
+    def _restore_wakeup_fd(self) -> None:
+        current = signal.set_wakeup_fd(self._previous_wakeup_fd)
+        if current != self._wakeup.fileno():
+            signal.set_wakeup_fd(current)
+
+    def read(self) -> None:
+        """Move what has arrived into the ``Stop``."""
+        with self._reading:
+            arrived = _pending(self._own)
+            if arrived and self._previous_wakeup_fd != -1:
+                with suppress(OSError):
+                    os.write(self._previous_wakeup_fd, arrived)
+            for signum in arrived:
+                if signum in self.signals and self._is_ours(signum):
+                    self._unhandled.add(signum)
+                    self.stop.receive(signum)
+            for signum in _pending(self._copies):
+                if signum in self.signals and self._is_ours(signum):
+                    self.hear(signum)
+
+    def hear(self, signum: int, presses: int = 0) -> None:
+        """Take word of a signal that went to another process, and interrupt the main thread if it cannot wait."""
+        with self._reading:
+            if not self.stop.hear(signum, presses):
+                return
+        self._wake()
+        urgent = int(signal.SIGINT) if presses > 1 else signum
+        main_thread = threading.main_thread().ident
+        if self.stop.is_urgent and CAN_BLOCK and main_thread and signal.getsignal(urgent) is self._handlers.get(urgent):
+            signal.pthread_kill(main_thread, urgent)
+
+    def handle(self, signum: int) -> None:
+        with self._reading:
+            self.read()
+            if signum not in self._unhandled:  # someone has replaced the wakeup fd
+                self.stop.receive(signum)
+            self._unhandled.discard(signum)
+        self._wake()
+
+    def flush_notices(self) -> None:
+        with self._announcing:
+            while self.stop.notices:
+                announce(self.stop.notices.popleft())
+
+    def _wake(self) -> None:
+        with suppress(OSError):
+            self.relay.send(_WAKE)
+
+    def _watch(self) -> None:
+        # Not select.select, which refuses descriptors above 1023.
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._own, selectors.EVENT_READ)
+            selector.register(self._copies, selectors.EVENT_READ)
+            while self._is_watching:
+                self.read()
+                if self.stop.given_up:
+                    self.stop.given_up = False
+                    self._give_up()
+                self.flush_notices()
+                # Another reader may take the byte that was meant to wake this thread, hence the timeout.
+                if self._is_watching:
+                    selector.select(timeout=0.25)
+
+
+class _Handler:
+    def __init__(self, listener: Listener, previous: Any) -> None:
+        self._listener = listener
+        self._is_chaining = False
+        self.previous = previous
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        listener, stop = self._listener, self._listener.stop
+        if self._is_chaining:  # the user's handler calls the one that it replaced
+            return
+        if listener.has_ended:  # someone saved this handler during the call, and still uses it
+            if callable(self.previous):
+                self.previous(signum, frame)
+            elif signal.getsignal(signum) is self:
+                die_by(signum)
+            return
+        listener.handle(signum)
+        if signum != signal.SIGINT and callable(self.previous):
+            self._is_chaining = True
+            try:
+                self.previous(signum, frame)
+            finally:
+                self._is_chaining = False
+        if stop.is_urgent and not _is_in_finalizer(frame):
+            raise stop.exception()
+
+
+def _is_in_finalizer(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_name != "__del__":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _socket_pair(undo: ExitStack) -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        undo.enter_context(end).setblocking(False)
+    return pair
+
+
+def _pending(reader: socket.socket) -> bytes:
+    try:
+        return reader.recv(4096)
+    except OSError:
+        return b""
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def blocked(signals: Collection[int]) -> Iterator[None]:
+    """Hold signals back from this thread, and so from a process that it starts."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if CAN_BLOCK else ()
+    try:
+        yield
+    finally:
+        if CAN_BLOCK:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock(signals: Collection[int]) -> None:
+    if CAN_BLOCK:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+
+def die_by(signum: int) -> NoReturn:
+    """End the process from any thread, in the way that a shell takes for a death by this signal."""
+    if signum == signal.SIGINT and os.name == "posix":
+        # signal.signal works on the main thread only.
+        ctypes.CDLL(None).signal(int(signum), None)
+        unblock([signum])
+        signal.raise_signal(signum)
+    os._exit(128 + signum)
+
+
+# Handlers belong to the process, so the listener that installed them is the one piece of state that cannot live in a run.
+_installed: list[Listener] = []
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # A child that was signalled before it had dropped our wakeup fd would stop its parent's run.
+    _forking.undo = ExitStack()
+    for listener in _installed:
+        _forking.undo.enter_context(blocked(listener.signals))
+
+
+def _after_fork_in_child() -> None:
+    while _installed:
+        listener = _installed.pop()
+        listener._restore_wakeup_fd()
+        listener._restore_handlers()
+    _forking.undo.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _forking.undo.close(), after_in_child=_after_fork_in_child
+    )

@@ -1,0 +1,94 @@
+"""Stops the workers of any number of DataLoader iterators within one deadline.
+
+This takes the place of torch's own shutdown, which waits for the workers one by one, five seconds each.
+"""
+
+import os
+import time
+from contextlib import suppress
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .report import Fate, Worker
+
+_LOCK_SECONDS = 0.05
+_REAP_SECONDS = 0.2
+
+
+def stop_workers(iterators: list[Any], timeout: float) -> list[Worker]:
+    deadline = time.monotonic() + timeout
+    for iterator in iterators:
+        iterator._shutdown = True
+    processes = [process for iterator in iterators for process in getattr(iterator, "_workers", ())]
+    fates: dict[Any, Fate] = {process: "left" if process.is_alive() else "already dead" for process in processes}
+    try:
+        # The pin-memory thread goes first: it may be in the middle of a batch that a worker is still writing.
+        unread = [iterator for iterator in iterators if _stop_pin_thread(iterator, deadline - timeout / 2)]
+        for iterator in iterators:
+            _ask_to_leave(iterator)
+        _wait(processes, [iterator._worker_result_queue._reader for iterator in unread], deadline)
+    finally:
+        for process in filter(lambda process: process.is_alive(), processes):
+            process.kill()
+            fates[process] = "killed"
+        _wait(processes, [], time.monotonic() + _REAP_SECONDS)
+        _close_queues(iterators)
+        _remove_shared_memory(processes)
+    return [Worker(process.pid, fate) for process, fate in fates.items()]
+
+
+def _stop_pin_thread(iterator: Any, deadline: float) -> bool:
+    """Returns whether nobody reads the iterator's result queue any more."""
+    thread = getattr(iterator, "_pin_memory_thread", None)
+    if thread is None:
+        return True
+    iterator._pin_memory_thread_done_event.set()
+    iterator._worker_result_queue.put((None, None))  # wakes it
+    thread.join(max(0, deadline - time.monotonic()))
+    return not thread.is_alive()
+
+
+def _ask_to_leave(iterator: Any) -> None:
+    done = iterator._workers_done_event
+    # A worker that was killed while it looked at the event holds its lock for ever.
+    if done._cond.acquire(timeout=_LOCK_SECONDS):
+        done._cond.release()
+        done.set()
+        for queue in iterator._index_queues:
+            queue.put(None)
+
+
+def _wait(processes: list[Any], pipes: list[Any], deadline: float) -> None:
+    """Wait for the processes to end, and empty the pipes so that none of them is blocked on writing."""
+    while (living := [process for process in processes if process.is_alive()]) and time.monotonic() < deadline:
+        # A worker's own children can hold its sentinel open, so the wait is sliced.
+        watched = [process.sentinel for process in living] + (pipes if os.name == "posix" else [])
+        for ready in connection.wait(watched, min(0.02, deadline - time.monotonic())):
+            if not isinstance(ready, int):
+                os.read(ready.fileno(), 1 << 20)  # raw bytes, since the last message may never be completed
+
+
+def _close_queues(iterators: list[Any]) -> None:
+    queues = [queue for iterator in iterators for queue in (iterator._worker_result_queue, *iterator._index_queues)]
+    for queue in queues:
+        queue.cancel_join_thread()
+        # Breaking the pipe frees a feeder thread that is blocked on writing to a dead worker.
+        queue._ignore_epipe = True
+        queue._reader.close()
+        queue.close()
+    deadline = time.monotonic() + _LOCK_SECONDS
+    for queue in queues:
+        if queue._thread is not None:
+            queue._thread.join(max(0, deadline - time.monotonic()))
+
+
+def _remove_shared_memory(processes: list[Any]) -> None:
+    """torch unlinks a segment right after creating it, so one that still has a name is from a worker cut short."""
+    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        for process in processes:
+            for segment in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+                with suppress(OSError):
+                    segment.unlink()

@@ -1,0 +1,177 @@
+"""Watches the DataLoader workers of one run from the main process."""
+
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from multiprocessing import connection
+from types import FrameType
+from typing import Any
+
+from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
+
+from .protection import protect, start_with_signals_blocked
+from .report import Worker
+from .signals import Listener, is_main_thread
+from .stop import Phase, Stop
+from .worker_shutdown import stop_workers
+
+_SLICE_SECONDS = 0.05
+# A lost connection to a dying worker can be noticed before its death is.
+_DEATH_LAG_SECONDS = 0.2
+
+
+class Workers:
+    """``while_waiting(seconds, is_hopeless)`` is called as the run waits for workers, and may raise to end the wait."""
+
+    def __init__(
+        self, stop: Stop, listener: Listener, timeout: float, while_waiting: Callable[[float, bool], None]
+    ) -> None:
+        self._stop = stop
+        self._listener = listener
+        self._timeout = timeout
+        self._while_waiting = while_waiting
+        self._thread = threading.current_thread()
+        # Weak, because torch stops an iterator's workers when the iterator is dropped.
+        self._loaders: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+        self._started: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._undo = ExitStack()
+        self._has_sigchld = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._undo:
+            self._undo.callback(self._hand_back)
+            if signal_handling._SIGCHLD_handler_set:
+                self._take_sigchld()
+            yield
+
+    def watch(self, iterator: Any, loader: Any) -> None:
+        """Take charge of a loader's iterator, which may still be under construction."""
+        if hasattr(iterator, "_try_get_data") and iterator not in self._loaders:
+            self._loaders[iterator] = weakref.ref(loader)
+            iterator._try_get_data = partial(self._try_get_data, weakref.ref(iterator))
+
+    def start(self, process: Any, start: Callable[[], None]) -> None:
+        if self._stop.waited > self._timeout:  # spawning a row of workers can take many seconds
+            self._while_waiting(self._stop.waited, False)
+        self._take_sigchld()
+        protect(process, self._listener.relay, self._listener.signals)
+        try:
+            with self._stop.during(Phase.SHIELDED):
+                start_with_signals_blocked(process, start, self._listener.signals)
+        except (OSError, EOFError) as error:  # a signal to the group has killed the fork server
+            self._stop_if_signalled(error)
+            raise
+        self._started.add(process)
+        process.join = partial(self._join, weakref.ref(process))
+        # torch's last resort is SIGTERM, which a protected worker survives.
+        popen = weakref.proxy(process._popen)
+        popen.terminate = lambda: popen.kill()
+
+    def _hand_back(self) -> None:
+        for iterator in list(self._loaders):
+            del iterator._try_get_data
+        for process in list(self._started):
+            del process.join
+            if process._popen is not None:
+                del process._popen.terminate
+
+    def silence(self) -> None:
+        """Keep torch from raising for a dead worker in the middle of the shutdown."""
+        for iterator in list(self._loaders):
+            if getattr(iterator, "_worker_pids_set", False):
+                iterator._worker_pids_set = False
+                signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+
+    def stop(self) -> list[Worker]:
+        self.silence()
+        running = [iterator for iterator in list(self._loaders) if not getattr(iterator, "_shutdown", True)]
+        for iterator in running:
+            loader = self._loaders[iterator]()
+            if getattr(loader, "_iterator", None) is iterator:
+                loader._iterator = None  # persistent workers are started anew on the next use
+        return stop_workers(running, self._timeout)
+
+    def kill(self) -> None:
+        self.silence()
+        for process in self._processes():
+            process.kill()
+
+    def _processes(self) -> list[Any]:
+        return [process for iterator in list(self._loaders) for process in getattr(iterator, "_workers", ())]
+
+    def _try_get_data(self, reference: "weakref.ref[Any]", timeout: float = MP_STATUS_CHECK_INTERVAL) -> Any:
+        """torch's wait for a batch, cut into slices between which a stop is noticed."""
+        iterator: Any = reference()
+        waited = 0.0
+        while True:
+            try:
+                result = type(iterator)._try_get_data(iterator, min(_SLICE_SECONDS, timeout - waited))
+            except Exception as error:
+                self._stop_if_signalled(error)
+                raise
+            waited += _SLICE_SECONDS
+            if result[0] or (waited >= timeout and iterator._timeout > 0):
+                return result
+            if threading.current_thread() is self._thread:
+                self._while_waiting(waited, False)
+            if waited >= timeout:
+                return result
+
+    def _join(self, reference: "weakref.ref[Any]", timeout: float | None = None) -> None:
+        """torch's wait for a worker at the end of an epoch, which a stop cuts down to our deadline."""
+        process: Any = reference()
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while process.exitcode is None and time.monotonic() < deadline and self._stop.waited < self._timeout:
+            type(process).join(process, _SLICE_SECONDS)
+        type(process).join(process, 0 if process.exitcode is not None else 0.01)
+
+    def _stop_if_signalled(self, error: Exception) -> None:
+        if isinstance(error, OSError | EOFError):
+            connection.wait([process.sentinel for process in self._processes()], _DEATH_LAG_SECONDS)
+        # 1 is a death during start-up, and 255 is what Python reports when the fork server itself is gone.
+        if threading.current_thread() is self._thread and self._blame_signal(error, innocent_codes={0, 1, 255}):
+            self._while_waiting(float("inf"), True)
+
+    def _blame_signal(self, error: Exception, innocent_codes: set[int]) -> bool:
+        """Whether workers died of a stop signal. Only a recorded signal or a death by SIGINT proves that."""
+        self._listener.read()
+        codes = {process.exitcode for process in self._processes()} - {None}
+        if codes - innocent_codes - {-signum for signum in self._listener.signals}:
+            return False
+        if -signal.SIGINT in codes:
+            self._stop.hear(signal.SIGINT)
+        if self._stop.signum is None:
+            return False
+        self._stop.cause = self._stop.cause or error
+        return True
+
+    def _take_sigchld(self) -> None:
+        """Stand in front of torch's SIGCHLD handler, which raises wherever the main thread happens to be."""
+        if self._has_sigchld or not is_main_thread() or not hasattr(signal, "SIGCHLD"):
+            return
+        self._has_sigchld = True
+        before, was_set = signal.getsignal(signal.SIGCHLD), signal_handling._SIGCHLD_handler_set
+        # Stock Lightning removes the handler behind torch's back, so torch's own flag cannot be trusted.
+        signal_handling._SIGCHLD_handler_set = False
+        signal_handling._set_SIGCHLD_handler()
+        torch_handler: Any = signal.getsignal(signal.SIGCHLD)
+
+        def handler(signum: int, frame: FrameType | None) -> None:
+            try:
+                torch_handler(signum, frame)
+            except RuntimeError as error:
+                if not self._stop.ending and not self._blame_signal(error, innocent_codes={0}):
+                    raise
+
+        def restore() -> None:
+            if signal.getsignal(signal.SIGCHLD) is handler:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)
+                signal_handling._SIGCHLD_handler_set = was_set
+
+        signal.signal(signal.SIGCHLD, handler)
+        self._undo.callback(restore)

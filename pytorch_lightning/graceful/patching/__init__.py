@@ -1,0 +1,1 @@
+"""Wires the package into Lightning and torch at run time."""

@@ -1,0 +1,69 @@
+"""The learning-rate and batch-size finders borrow the Trainer, and do not give all of it back when they are stopped."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from fsspec.core import url_to_fs
+
+from ..core.recovery import end_restart
+from ..core.run import Run
+from ..core.stop import Phase
+
+_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches")
+
+
+def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, module: Any) -> None:
+    tuner_exit = run.lightning.get(".utilities.exceptions:_TunerExitException")
+    give_back = _borrow(run, finder, module)
+    saved_paths: list[str] = []
+    save_checkpoint = trainer.save_checkpoint
+    run.is_tuning = True
+    try:
+        # Its first act is to save the Trainer's state, under a name that only it knows.
+        with run.stop.during(Phase.WORKING):
+            trainer.save_checkpoint = partial(_note_first_save, trainer, save_checkpoint, saved_paths)
+            original(finder, trainer, module)
+    except tuner_exit:
+        raise
+    except BaseException:
+        with run.stop.during(Phase.SHIELDED), suppress(Exception):  # the exception at hand is the one that matters
+            give_back.close()
+            for path in saved_paths if trainer.world_size == 1 else ():
+                _restore_if_left(trainer, path)
+            end_restart(trainer.fit_loop)
+        raise
+    finally:
+        vars(trainer).pop("save_checkpoint", None)
+        run.is_tuning = False
+
+
+def _note_first_save(trainer: Any, save: Callable[..., None], paths: list[str], path: str) -> None:
+    del trainer.save_checkpoint
+    save(path)
+    paths.append(path)
+
+
+def _restore_if_left(trainer: Any, path: str) -> None:
+    fs, name = url_to_fs(path)
+    if fs.exists(name):
+        trainer._checkpoint_connector.restore(path)
+        trainer.strategy.remove_checkpoint(path)
+
+
+def _borrow(run: Run, finder: Any, module: Any) -> ExitStack:
+    trainer, undo = run.trainer, ExitStack()
+    borrowed = [
+        *((trainer, name) for name in ("callbacks", "loggers", *_LIMITS)),
+        *((trainer.strategy, name) for name in ("optimizers", "lr_scheduler_configs")),
+        (trainer.fit_loop.epoch_loop, "max_steps"),
+    ]
+    for owner, name in borrowed:
+        undo.callback(setattr, owner, name, getattr(owner, name))
+    if getattr(trainer.progress_bar_callback, "is_enabled", False):
+        undo.callback(trainer.progress_bar_callback.enable)
+    parsing, size_name = run.lightning.get(".utilities.parsing"), getattr(finder, "_batch_arg_name", None)
+    if size_name is not None:
+        undo.callback(parsing.lightning_setattr, module, size_name, parsing.lightning_getattr(module, size_name))
+    return undo

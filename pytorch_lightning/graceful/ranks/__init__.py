@@ -1,0 +1,1 @@
+"""Makes all ranks stop together, and keeps one rank's failure from hanging the others."""

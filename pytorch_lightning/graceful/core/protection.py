@@ -23,8 +23,8 @@ _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloa
 
 
 def is_loader_worker(process: Any) -> bool:
-    target = getattr(process, "_target", None)
-    return getattr(target, "__name__", None) == "_worker_loop" and target.__module__ in _WORKER_MODULES  # type: ignore
+    target: Any = getattr(process, "_target", None)
+    return getattr(target, "__name__", None) == "_worker_loop" and target.__module__ in _WORKER_MODULES
 
 
 def start_with_signals_blocked(process: Any, start: Callable[[], None], signals: Collection[int]) -> None:

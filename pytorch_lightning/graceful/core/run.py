@@ -54,7 +54,7 @@ class Run:
         self.has_stopped_safely = False
         self.is_restored = False
         self.is_tuning = False
-        # Ids of the loggers, the profiler and the Trainer, once a normal end has closed them. An error may still follow.
+        # Ids of the loggers, the profiler and the Trainer once a normal end has closed them; an error may follow.
         self.closed: set[int] = set()
 
     @contextmanager

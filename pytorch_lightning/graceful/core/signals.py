@@ -93,7 +93,7 @@ class Listener:
 
     def _restore_handlers(self) -> None:
         for signum, handler in self._handlers.items():
-            if signal.getsignal(signum) is handler:
+            if signal.getsignal(signum) == handler:
                 signal.signal(signum, handler.previous)
         self.has_ended = True
 
@@ -238,7 +238,7 @@ def die_by(signum: int) -> NoReturn:
     os._exit(128 + signum)
 
 
-# Handlers belong to the process, so the listener that installed them is the one piece of state that cannot live in a run.
+# Handlers belong to the process, so at-fork hooks find the listener that installed them here, not in a run.
 _installed: list[Listener] = []
 _forking = threading.local()
 

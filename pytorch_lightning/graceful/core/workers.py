@@ -69,7 +69,7 @@ class Workers:
         self._started.add(process)
         process.join = partial(self._join, weakref.ref(process))
         # torch's last resort is SIGTERM, which a protected worker survives.
-        popen = weakref.proxy(process._popen)
+        popen: Any = weakref.proxy(process._popen)
         popen.terminate = lambda: popen.kill()
 
     def _hand_back(self) -> None:
@@ -91,7 +91,7 @@ class Workers:
         self.silence()
         running = [iterator for iterator in list(self._loaders) if not getattr(iterator, "_shutdown", True)]
         for iterator in running:
-            loader = self._loaders[iterator]()
+            loader: Any = self._loaders[iterator]()
             if getattr(loader, "_iterator", None) is iterator:
                 loader._iterator = None  # persistent workers are started anew on the next use
         return stop_workers(running, self._timeout)

@@ -51,7 +51,7 @@ def _is_present(lightning: Namespace, seam: Seam) -> bool:
             return False
         raise Mismatch(f"{seam.target} is missing") from None
     if expected := seam.parameters.split():
-        found = list(inspect.signature(target.fget if isinstance(target, property) else target).parameters)
+        found = list(inspect.signature(getattr(target, "fget", target)).parameters)
         # Another library's wrapper may take `*args`, which passes ours on.
         if found[: len(expected)] != expected and "args" not in found[: len(expected)]:
             raise Mismatch(f"{seam.target} takes ({', '.join(found)})")

@@ -33,7 +33,7 @@ class Failure:
 
 
 class Agreement:
-    """The main thread sets ``passed`` and the ``own_*`` fields, and reads the results. One other thread calls ``step``."""
+    """The main thread sets ``passed`` and the ``own_*`` fields, and reads the results; another calls ``step``."""
 
     def __init__(self, board: Board, silence_timeout: float) -> None:
         self.board = board

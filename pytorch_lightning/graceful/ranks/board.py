@@ -21,9 +21,9 @@ def base_store() -> Any:
 
 def own_connection(store: Any, timeout: float) -> Any:
     """The main thread locks the shared connection while it waits for a key, maybe one from a rank that has failed."""
-    if not isinstance(store, dist.TCPStore):
+    if not hasattr(store, "port"):
         return store
-    return dist.TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=timeout))
+    return type(store)(store.host, store.port, is_master=False, timeout=timedelta(seconds=timeout))
 
 
 class Board:

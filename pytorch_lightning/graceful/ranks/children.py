@@ -47,7 +47,7 @@ class Children:
 
 
 class _AsObserved:
-    """What Lightning's observer sees of a child. It SIGKILLs every rank at an exit code, so it sees none that we handle."""
+    """Lightning's observer SIGKILLs every rank when a child exits badly, so it sees no exit that we handle."""
 
     def __init__(self, process: Any, children: Children) -> None:
         self._process = process

@@ -154,7 +154,8 @@ def global_generators() -> Generators:
 
 
 def model_generators(module: Any, device: torch.device) -> Generators:
-    sources = {name: source for name, source in _owned(module, "model", ()) if not isinstance(source, _Counter)}
+    owned = _owned(module, "model", ())
+    sources: dict[str, _Source] = {name: source for name, source in owned if not isinstance(source, _Counter)}
     if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state"):
         sources[device.type] = _Torch(_Device(device))  # type: ignore[arg-type]
     return Generators(sources)

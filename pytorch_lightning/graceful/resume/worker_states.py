@@ -64,7 +64,7 @@ class _Ring:
         self._written += 1
         _NUMBER.pack_into(self._view, offset, self._written)  # last, so that a reader never takes half an entry
 
-    def _entries(self) -> list[tuple[int, int, int, int]]:
+    def _entries(self) -> list[tuple[int, ...]]:
         entries = [(*_HEADER.unpack_from(self._view, offset), offset + _HEADER.size) for offset in self._offsets]
         return sorted(entry for entry in entries if entry[0])
 

@@ -15,7 +15,7 @@ import torch._dynamo  # noqa: E402, F401 (optimizers import it, which takes a se
 
 from support.jobs import Fork, JobFailed  # noqa: E402
 
-DEFAULT_SECONDS = 120
+DEFAULT_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 120))
 # Stock Lightning hangs in many of the cases, and the watchdog's limit is then the length of the test.
 STOCK_SECONDS = 15
 

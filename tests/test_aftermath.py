@@ -30,12 +30,12 @@ def test_the_same_model_and_trainer_work_after_a_cut_validation(action):
     model, spy = Model(), At("on_validation_batch_end", action, nth=2)
     model.net[1].eval()
     train, val = (loader(num_workers=2, persistent_workers=True) for _ in range(2))
-    trainer = make_trainer(spy)
+    trainer = make_trainer(spy, inference_mode=False)
     with pytest.raises((KeyboardInterrupt, ValueError)):
         trainer.fit(model, train, val)
     assert model.training and model.net[0].training and not model.net[1].training
     assert not workers() and torch.is_grad_enabled()
-    assert trainer.validate(model, val) == make_trainer().validate(model, loader())
+    assert trainer.validate(model, val) == make_trainer(inference_mode=False).validate(model, loader())
     assert len(trainer.predict(model, loader())) == 4 and trainer.test(model, loader())
     trainer.fit(model, train, val)
     progress = trainer.fit_loop.epoch_progress.total
@@ -79,7 +79,9 @@ def test_averaging_leaves_the_live_weights_after_a_failure(name):
 def test_pruning_keeps_its_masks_after_a_failure():
     model = Model()
     with pytest.raises(ValueError):
-        make_trainer(ModelPruning("l1_unstructured", ["weight"], amount=0.5), fail_at(6)).fit(model, loader())
+        make_trainer(ModelPruning("l1_unstructured", [(model.net[0], "weight")], amount=0.5), fail_at(6)).fit(
+            model, loader()
+        )
     assert hasattr(model.net[0], "weight_mask")
 
 
@@ -123,6 +125,9 @@ class Tunable(Model):
         if self.steps == self.stop_at:
             signal_self()
         return super().training_step(batch, batch_idx)
+
+    def val_dataloader(self):
+        return loader()
 
     def train_dataloader(self):
         return loader(64, batch_size=self.batch_size, num_workers=1)

@@ -72,6 +72,9 @@ class TakesPairs(Model):
     def training_step(self, batch, batch_idx):
         return self.loss(batch[0])
 
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
 
 @pytest.mark.fault
 @pytest.mark.short
@@ -99,9 +102,6 @@ def test_the_pin_memory_thread_is_stopped():
     if hasattr(torch, "accelerator"):
         vars(torch.accelerator).update(is_available=lambda: True, current_device_index=int, set_device_index=str)
     torch.utils.data._utils.pin_memory.pin_memory = lambda data, device=None: data
-    torch.optim.Optimizer._cuda_graph_capture_health_check = (
-        torch.optim.Optimizer._accelerator_graph_capture_health_check
-    ) = id
     threads = []
 
     def stop():

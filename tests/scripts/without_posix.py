@@ -9,7 +9,7 @@ from pytorch_lightning.demos.boring_classes import BoringModel
 
 del os.register_at_fork, signal.SIGHUP, signal.SIGCHLD, signal.SIGKILL, signal.pthread_sigmask, signal.pthread_kill
 
-import lightning_graceful
+import lightning_graceful  # noqa: E402
 
 lightning_graceful.configure(on_interrupt="return")
 stop = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: signal.raise_signal(signal.SIGINT))

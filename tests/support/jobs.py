@@ -1,5 +1,6 @@
 """Runs code in a process session of its own, under a watchdog, and signals only what it has started."""
 
+import ctypes
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests/scripts"
+_PR_SET_PDEATHSIG = 1
 SESSION_VARIABLE = "GRACEFUL_TEST_SESSION"
 
 
@@ -62,6 +64,8 @@ def sweep(leader, seconds=5):
 
 def enter_new_session():
     os.setsid()
+    # A job that a killed job has started must not run on unwatched.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     os.environ[SESSION_VARIABLE] = f"{os.environ.get(SESSION_VARIABLE, '')} {os.getpid()}"
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for signum in (signal.SIGTERM, signal.SIGHUP):
@@ -107,7 +111,7 @@ class Fork:
             self._process.wait()
             self.status = None
         left = sweep(self.pid, 0 if self.status is None else 5)
-        self.output = self._log.read_text(errors="replace")
+        self.output = self.printed()
         self._outcome = self._result.read_bytes() if self._result.exists() else None
         self._directory.cleanup()
         if self.status is None:
@@ -124,6 +128,9 @@ class Fork:
         if not is_ok:
             raise JobFailed(f"{value}\n--- output ---\n{self.output[-6000:]}")
         return value
+
+    def printed(self):
+        return self._log.read_text(errors="replace")
 
     def has_ended(self):
         return self._process.status() == psutil.STATUS_ZOMBIE

@@ -43,16 +43,18 @@ class Stuck(Rows):
 
     def __init__(self, first, length=64):
         super().__init__(length)
-        self.first, self.stuck = first, multiprocessing.Semaphore(0)
+        self.first, self.may_stick, self.stuck = first, multiprocessing.Semaphore(0), multiprocessing.Semaphore(0)
 
     def __getitem__(self, index):
         if index >= self.first:
+            self.may_stick.acquire()  # without the GIL, the worker could not send its earlier rows
             self.stuck.release()
             deadlock(ctypes.PyDLL)
         return super().__getitem__(index)
 
     def await_workers(self, count):
         for _ in range(count):
+            self.may_stick.release()
             assert self.stuck.acquire(timeout=60)
 
 

@@ -5,16 +5,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from types import TracebackType
 from typing import Any
 
 from ..configuration import SettingError, is_enabled
 from ..core.namespace import SUPPORTED_VERSIONS, Namespace
 from ..core.run import current_run
 from ..files import save_checkpoint
+from ..resume.keeper import StopKeeper
 from .entry import call_trainer
 from .loops import FitLoopCalls
 from .seams import ENTRY, FIT_LOOP_CALLS, LIGHTNING_SEAMS, SAVE, SHARED_SEAMS, USED, Seam
 
+_PASSING_ON = {__name__, call_trainer.__module__, FitLoopCalls.__module__, StopKeeper.__module__}
 _patched: set[Namespace] = set()
 _patching = threading.Lock()
 
@@ -87,7 +90,24 @@ def _wrapped(seam: Seam, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _entry(lightning: Namespace, stock: Callable[..., Any]) -> Callable[..., Any]:
-    return wraps(stock)(lambda *args, **kwargs: call_trainer(lightning, stock, *args, **kwargs))
+    @wraps(stock)
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return call_trainer(lightning, stock, *args, **kwargs)
+        except BaseException as error:
+            _hide_wrappers(error.__traceback__)
+            raise
+
+    return enter
+
+
+def _hide_wrappers(entry: TracebackType | None) -> None:
+    """Take the frames that only passed the call on out of a traceback, which they would make twice as long."""
+    while entry is not None and (following := entry.tb_next) is not None:
+        if following.tb_next is not None and following.tb_frame.f_globals.get("__name__") in _PASSING_ON:
+            entry.tb_next = following.tb_next
+        else:
+            entry = following
 
 
 def _safe_save(stock: Callable[..., None]) -> Callable[..., None]:

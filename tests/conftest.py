@@ -1,5 +1,6 @@
 """Every test body runs in a forked process with a session of its own, so it may send real signals."""
 
+import importlib
 import logging
 import os
 import sys
@@ -10,10 +11,12 @@ for name in [name for name in os.environ if name.startswith(("PL_", "SLURM_"))]:
     del os.environ[name]
 
 import pytest  # noqa: E402
-import pytorch_lightning  # noqa: E402, F401
-import torch._dynamo  # noqa: E402, F401 (optimizers import it, which takes a second in every job)
 
 from support.jobs import Fork, JobFailed  # noqa: E402
+
+# Imported once here, since each would otherwise cost every job up to a second.
+for name in ("pytorch_lightning", "torch._dynamo", "s3fs", "lightning_graceful.patching.apply"):
+    importlib.import_module(name)
 
 DEFAULT_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 120))
 # Stock Lightning hangs in many of the cases, and the watchdog's limit is then the length of the test.

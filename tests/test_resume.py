@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -133,7 +134,7 @@ RECIPES = {
     "sized stream": Recipe(stream(SizedStream)),
     "stream, workers": Recipe(stream(num_workers=2)),
     "stream, persistent": Recipe(stream(**PERSISTENT)),
-    "list": Recipe(lambda: list(loader())),
+    "no DataLoader": Recipe(lambda: deque(loader())),
     "stateful": Recipe(lambda: StatefulDataLoader(Rows(noisy=True), 4, shuffle=True)),
     "stateful, workers": Recipe(lambda: StatefulDataLoader(Rows(20, noisy=True), 4, shuffle=True, num_workers=2)),
     "stateful, persistent": Recipe(lambda: StatefulDataLoader(Rows(20, noisy=True), 4, shuffle=True, **PERSISTENT)),

@@ -79,6 +79,9 @@ class Data:
         self.is_dormant = False
         for loop, name in ((self._fit_loop, "train"), (self._val_loop, "validation")):
             loaders = self._loaders(loop)
+            is_stale = loop._should_reload_train_dl if name == "train" else loop._should_reload_val_dl
+            if is_stale and [state["shape"] for state in saved[name]] != [loader.shape() for loader in loaders]:
+                saved[name] = []  # they are about to be replaced, so a difference means nothing
             if saved[name] and len(saved[name]) != len(loaders):
                 notes.append(f"the number of {name} loaders was {len(saved[name])} and is now {len(loaders)}")
                 saved[name] = []

@@ -49,12 +49,18 @@ class StopKeeper:
         return self._bookmarks.is_placed and self._restore is None and batches > self._batches_to_exceed
 
     def _checkpointer(self) -> Any:
-        return next(iter(self.run.lightning.callbacks(self.trainer, "ModelCheckpoint")), None)
+        # Any other checkpoint callback keeps Lightning from adding its default ModelCheckpoint.
+        others = [callback for callback in self.trainer.checkpoint_callbacks if getattr(callback, "dirpath", None)]
+        return next(iter(self.run.lightning.callbacks(self.trainer, "ModelCheckpoint") + others), None)
+
+    def _directory(self) -> str:
+        checkpointer = self._checkpointer()
+        return str(checkpointer.dirpath or checkpointer._ModelCheckpoint__resolve_ckpt_dir(self.trainer))
 
     def _save_stop_checkpoint(self) -> None:
         trainer, path = self.trainer, ""
         if trainer.is_global_zero:
-            path = stop_files.free_path(str(self._checkpointer().dirpath), trainer.current_epoch, trainer.global_step)
+            path = stop_files.free_path(self._directory(), trainer.current_epoch, trainer.global_step)
         path = trainer.strategy.broadcast(path)
         self.save(path)
         announce(f"Saved {path}\nResume with: trainer.fit(..., ckpt_path={path!r})")
@@ -67,24 +73,24 @@ class StopKeeper:
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         if ranks:
             checkpoint[stored.KEY] = stored.pack(ranks)
-        trainer.strategy.save_checkpoint(checkpoint, path)
-        _finish_writing(trainer.strategy.checkpoint_io)
+        try:
+            trainer.strategy.save_checkpoint(checkpoint, path)
+        finally:
+            _finish_writing(trainer.strategy.checkpoint_io)
         trainer.strategy.barrier("stop checkpoint")
         self.checkpoint = path
 
     # Loading
 
     def parse_ckpt_path(self, original: Callable[..., Any], connector: Any, fn: Any, path: Any, **kwargs: Any) -> Any:
-        checkpointer = self._checkpointer()
-        if checkpointer is None or path not in ("last", None):
+        if self._checkpointer() is None or path not in ("last", None):
             return original(connector, fn, path, **kwargs)
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             found = original(connector, fn, path, **kwargs)
         # Without a path, Lightning may pick one by itself: SLURM's, or that of an OnExceptionCheckpoint.
         picks_last = path == "last" or (found is not None and fn == "fit")
-        directory = str(checkpointer._ModelCheckpoint__resolve_ckpt_dir(self.trainer)) if picks_last else None
-        stop = directory and stop_files.newest_stop(self.trainer, directory, found)
+        stop = stop_files.newest_stop(self.trainer, self._directory(), found) if picks_last else None
         for warning in [] if stop else warned:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
         return stop or found

@@ -4,7 +4,16 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .passes import WORKERS_LOST, Pass, is_torchdata, kind_of, persistent_iterator, worker_count, worker_states_of
+from .passes import (
+    WORKERS_LOST,
+    EndedIterator,
+    Pass,
+    is_torchdata,
+    kind_of,
+    persistent_iterator,
+    worker_count,
+    worker_states_of,
+)
 from .randomness import data_generators, global_generators
 from .stored import State
 from .worker_states import StateLost
@@ -119,10 +128,10 @@ class FollowedLoader:
                     saved["persistent"]["workers"] = workers
                 except StateLost:
                     notes.append(WORKERS_LOST)
-            if with_own_state and self._has_state_between_passes():
+            if with_own_state and kind_of(self.loader) == "stateful":
                 if passes == self._passes:
                     saved["own_state"] = self.loader.state_dict()
-                else:
+                elif self._has_state_between_passes():
                     notes.append("the stop fell while a stateful loader was starting an epoch")
             return saved
 
@@ -151,12 +160,14 @@ class FollowedLoader:
         if "pass" in saved:
             self._opening.run(opened, lambda: opened.restore(saved["pass"], notes, watch))
             self._restored, self._served_before = self._follow(opened), saved["served"]
-        elif "own_state" in saved and is_torchdata(self.loader):
-            self._opening.run(opened, lambda: opened.reopen_finished(saved["own_state"], saved["persistent"]))
-        elif "own_state" in saved:
-            self.loader.load_state_dict(saved["own_state"])
-        else:
+        elif "own_state" not in saved:
             self._workers_to_revive = saved["persistent"]
+        elif not self._has_state_between_passes():
+            self._workers_to_revive, self.loader._iterator = saved["persistent"], EndedIterator(saved["own_state"])
+        elif is_torchdata(self.loader):
+            self._opening.run(opened, lambda: opened.reopen_finished(saved["own_state"], saved["persistent"]))
+        else:
+            self.loader.load_state_dict(saved["own_state"])
 
     def restore_generators(self, saved: State, notes: list[str]) -> None:
         if missing := self.owned.restore(saved["generators"]):

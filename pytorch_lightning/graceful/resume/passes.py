@@ -44,7 +44,8 @@ def worker_count(loader: Any) -> int:
 
 
 def persistent_iterator(loader: Any) -> Any:
-    return loader._iterator if worker_count(loader) and loader.persistent_workers else None
+    iterator = loader._iterator if worker_count(loader) and loader.persistent_workers else None
+    return None if isinstance(iterator, EndedIterator) else iterator
 
 
 def worker_states_of(iterator: object) -> WorkerStates:
@@ -52,6 +53,22 @@ def worker_states_of(iterator: object) -> WorkerStates:
     if states is None:
         raise StateLost
     return states
+
+
+class EndedIterator:
+    """Holds the place of a StatefulDataLoader's last iterator until the next epoch.
+
+    Without one, the loader would start a pass, and draw random numbers, as soon as a checkpoint asks for its state.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def state_dict(self) -> State:
+        return self._state
+
+    def _reset(self, loader: Any) -> None:
+        loader._iterator = loader._get_iterator()
 
 
 class _Indices:
@@ -121,7 +138,7 @@ class Pass(Iterator[Any]):
         self.iterator = iter(self.loader)
 
     def reopen_finished(self, own_state: State, workers: State | None) -> None:
-        """torchdata hands a dataset its state only as it builds an iterator. The next ``iter`` starts a new pass."""
+        """torchdata hands a dataset its state only as it builds an iterator. The next ``iter`` begins anew."""
         self._saved = workers or {}
         self.loader.load_state_dict(own_state)
         self.loader._iterator = self.loader._get_iterator()

@@ -91,16 +91,16 @@ class Restore:
         if is_epoch_over:
             start_loaders()  # while they are dormant
         self._data.restore(data, self._world_size, self._notes)
-        if "used" in data:
-            start_loaders()
-            self._data.continue_epoch(data)
-            self._data.restore_generators(data, [])
         progress = self._epoch_loop.batch_progress
         if is_epoch_over:
             progress.is_last_batch = True
         elif data.get("is_rescaled") or ("used" in data and not data["train"]):
             done = data["used"] if data["train"] else 0
             progress.current.load_state_dict(dict.fromkeys(progress.current.state_dict(), done))
+        if "used" in data:
+            start_loaders()
+            self._data.continue_epoch(data)
+            self._data.restore_generators(data, [])
         self._restore_the_rest()
         if self.place == "validation" and getattr(self._trainer, "_val_check_time_interval", None) is not None:
             self._trainer._last_val_time = -math.inf

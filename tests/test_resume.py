@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import traceback
-from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.jobs import ROOT, in_new_process, output, signal_group, signal_self, wait_for
 from support.resumable import Recipe, Scheduled, assert_same
-from support.training import At, Model, Rows, Stream, loader, make_trainer, weights
+from support.training import At, Batches, Model, Rows, Stream, loader, make_trainer, weights
 
 
 def noisy(length=16, **options):
@@ -134,7 +133,7 @@ RECIPES = {
     "sized stream": Recipe(stream(SizedStream)),
     "stream, workers": Recipe(stream(num_workers=2)),
     "stream, persistent": Recipe(stream(**PERSISTENT)),
-    "no DataLoader": Recipe(lambda: deque(loader())),
+    "no DataLoader": Recipe(lambda: Batches(loader())),
     "stateful": Recipe(lambda: StatefulDataLoader(Rows(noisy=True), 4, shuffle=True)),
     "stateful, workers": Recipe(lambda: StatefulDataLoader(Rows(20, noisy=True), 4, shuffle=True, num_workers=2)),
     "stateful, persistent": Recipe(lambda: StatefulDataLoader(Rows(20, noisy=True), 4, shuffle=True, **PERSISTENT)),

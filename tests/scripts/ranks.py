@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-from collections import deque
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from support.jobs import SESSION_VARIABLE, signal_child, signal_group, signal_self, wait_for
 from support.resumable import Record
-from support.training import Model, Spy, deadlock, loader, make_trainer, weights, workers
+from support.training import Batches, Model, Spy, deadlock, loader, make_trainer, weights, workers
 
 
 @dataclass
@@ -106,7 +105,7 @@ class Ranked(Model):
 
     def val_dataloader(self):
         batches = 40 + 8 * self.global_rank if self.plan.uneven else 2
-        return deque(loader(4 * batches, noisy=True))
+        return Batches(loader(4 * batches, noisy=True))
 
     def on_train_start(self):
         if self.trainer.ckpt_path is None:  # or all ranks would draw the same numbers

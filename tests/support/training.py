@@ -69,6 +69,19 @@ def loader(length=16, noisy=False, batch_size=4, **kwargs):
     return DataLoader(Rows(length, noisy), batch_size=batch_size, **kwargs)
 
 
+class Batches:
+    """Not a DataLoader, so Lightning neither knows its insides nor splits it among ranks."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        yield from self.batches
+
+
 def rows_of(batch):
     return torch.cat([part for part in batch if part is not None]) if isinstance(batch, list | tuple) else batch
 

@@ -6,7 +6,8 @@ import os
 import sys
 import warnings
 
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+# RES_OPTIONS: torch asks DNS for the name of each loopback connection, and may wait seconds for an answer.
+os.environ.update(RES_OPTIONS="attempts:0", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
 for name in [name for name in os.environ if name.startswith(("PL_", "SLURM_"))]:
     del os.environ[name]
 

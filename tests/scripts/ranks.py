@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import last_report
+from lightning_graceful.core.run import current_run
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from support.jobs import SESSION_VARIABLE, signal_child, signal_group, signal_self, wait_for
@@ -36,6 +37,11 @@ class Plan:
     options: dict = field(default_factory=dict)
 
 
+def await_request():
+    """Stock Lightning has no run to ask."""
+    wait_for(lambda: current_run() is None or current_run().stop.signum, 30)
+
+
 def act(action):
     verb, _, name = action.partition(" ")
     if verb == "self":
@@ -47,12 +53,12 @@ def act(action):
         launcher = int(os.environ[SESSION_VARIABLE].split()[-1])
         assert launcher > 1 and launcher in (os.getpid(), os.getppid())
         os.kill(launcher, signal.Signals[name])
-        wait_for(lambda: "stopping" in Path("/proc/self/fd/2").read_text(errors="replace"), 10)
+        await_request()
     elif verb == "raise":
         raise ValueError("the original error")
     elif verb == "worker":
         signal_child(workers()[0].pid, signal.Signals[name])
-        wait_for(lambda: "stopping" in Path("/proc/self/fd/2").read_text(errors="replace"), 10)
+        await_request()
     elif verb == "hang":
         Path("hanging").touch()
         deadlock() if name == "in C" else time.sleep(600)

@@ -18,9 +18,14 @@ _SIGNAL_LAG_SECONDS = 0.5
 
 
 def announce(text: str, on_every_rank: bool = False) -> None:
-    """Print a line. tqdm's bars are lifted for it; Rich does the same by itself, through ``sys.stderr``."""
-    if on_every_rank or getattr(rank_zero_only, "rank", 0) == 0:
-        with suppress(Exception), tqdm.external_write_mode(file=sys.stderr):
+    """Print a line above the progress bar."""
+    if not on_every_rank and getattr(rank_zero_only, "rank", 0) != 0:
+        return
+    with suppress(Exception):
+        if hasattr(sys.stderr, "rich_proxied_file"):  # Rich would break a long path into pieces
+            sys.modules["rich"].get_console().print(text, soft_wrap=True, markup=False, highlight=False, emoji=False)
+            return
+        with tqdm.external_write_mode(file=sys.stderr):
             sys.stderr.write(text + "\n")
             sys.stderr.flush()
 

@@ -41,6 +41,7 @@ class Shutdown:
         if run.publish is not None:
             self._guard("write report", partial(run.publish, self._report()))
         store_report(self._trainer, self._report())
+        self._log_failures()
         for name, failure in reversed(self._failures):
             attach(self._error, name, failure)
 
@@ -94,11 +95,15 @@ class Shutdown:
                 self._steps.append(Step(name, "abandoned" if abandoned else "failed", seconds, describe(failure)))
                 self._failures.append((name, failure))
                 self._run.note_failed_step()
-                with suppress(BaseException):
-                    log = logging.getLogger(f"{self._run.lightning.name}.graceful")
-                    log.error("Shutdown step '%s' %s: %s", name, self._steps[-1].outcome, describe(failure))
             else:
                 self._steps.append(Step(name, "done", time.perf_counter() - began))
+
+    def _log_failures(self) -> None:
+        """Not as they happen: log handlers would write into the middle of a progress bar."""
+        log = logging.getLogger(f"{self._run.lightning.name}.graceful")
+        for step in filter(lambda step: step.error, self._steps):
+            with suppress(BaseException):
+                log.error("Shutdown step '%s' %s: %s", step.name, step.outcome, step.error)
 
     def _report(self) -> Report:
         return replace(make_report(self._run, self._error), steps=tuple(self._steps), workers=tuple(self._workers))

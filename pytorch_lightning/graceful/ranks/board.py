@@ -8,22 +8,28 @@ import json
 import os
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-
-def base_store() -> Any:
-    store: Any = dist.distributed_c10d._get_default_store()
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return store
+# Each new connection makes torch look up a host name, which can take seconds, so calls share one.
+_connections: "WeakKeyDictionary[Any, tuple[Any, Any]]" = WeakKeyDictionary()
 
 
-def own_connection(store: Any, timeout: float) -> Any:
-    """The main thread locks the shared connection while it waits for a key, maybe one from a rank that has failed."""
-    if not hasattr(store, "port"):
-        return store
-    return type(store)(store.host, store.port, is_master=False, timeout=timedelta(seconds=timeout))
+def group_stores(timeout: float) -> tuple[Any, Any]:
+    """The process group's own store, and a second connection to it.
+
+    The main thread locks the first while it waits for a key, maybe one from a rank that has failed.
+    """
+    if dist.group.WORLD not in _connections:
+        store: Any = dist.distributed_c10d._get_default_store()
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        second = store
+        if hasattr(store, "port"):
+            second = type(store)(store.host, store.port, is_master=False, timeout=timedelta(seconds=timeout))
+        _connections[dist.group.WORLD] = store, second
+    return _connections[dist.group.WORLD]
 
 
 class Board:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..core.run import Run
 from ..core.signals import die_by
 from .agreement import Agreement, Failure
-from .board import Board, base_store, own_connection
+from .board import Board, group_stores
 from .children import CHILDREN, describe_exit
 from .collectives import release_collectives
 from .errors import RankFailedError
@@ -23,6 +23,7 @@ _IDLE_POLL_SECONDS = 0.05
 _BUSY_POLL_SECONDS = 0.002
 # How long a stop waits for the other ranks to turn up, while there is no process group yet.
 _RENDEZVOUS_SECONDS = 10.0
+_CONNECT_SECONDS = 60.0
 _GOODBYE_SECONDS = 2.0
 
 
@@ -49,8 +50,7 @@ class Coordinator:
 
     def connect(self) -> None:
         # The reference keeps the server up, even if a hook destroys the process group.
-        self._store = base_store()
-        connection = own_connection(self._store, max(self._timeout, _RENDEZVOUS_SECONDS))
+        self._store, connection = group_stores(max(self._timeout, _CONNECT_SECONDS))
         self.agreement = Agreement(Board(connection, dist.get_rank(), dist.get_world_size()), self._timeout)
         self.wake()
 

@@ -52,7 +52,8 @@ def test_sigterm_to_the_launcher(launcher):
 @pytest.mark.fault
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_ctrl_c_to_all_in_uneven_validation(launcher):
-    faults = [[rank, "on_validation_batch_end", 2, "group SIGINT"] for rank in range(1 + (launcher == "torchrun"))]
+    # torchrun's ranks are in sessions of their own, so a terminal's Ctrl+C reaches only torchrun.
+    faults = [[0, "on_validation_batch_end", 2, "launcher SIGINT" if launcher == "torchrun" else "group SIGINT"]]
     ended = run(launcher, uneven=True, workers=1, faults=faults)
     assert assert_stopped_together(ended, INTERRUPTED)
     assert_status(ended, launcher, -signal.SIGINT)

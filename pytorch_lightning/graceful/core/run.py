@@ -73,10 +73,11 @@ class Run:
         return trainer_fn(*args, **kwargs)
 
     def start_process(self, start: Callable[[Any], None], process: Any) -> None:
-        if is_loader_worker(process):
-            self.workers.start(process, lambda: start(process))
-        else:
-            start(process)
+        if not is_loader_worker(process):
+            return start(process)
+        if self.stop.waited > self.settings.worker_timeout:  # spawning a row of workers can take many seconds
+            self._while_waiting(self.stop.waited, False)
+        return self.workers.start(process, lambda: start(process))
 
     def raise_if_urgent(self) -> None:
         if self.stop.is_urgent:
@@ -101,15 +102,14 @@ class Run:
         if not self.is_accumulating(epoch_loop):
             self.training_point()
 
-    @contextmanager
-    def evaluating(self, loop: Any) -> Iterator[None]:
-        if not self.is_between_hooks:
-            yield
-            return
-        self.training_point()
-        self.recovery.enter_evaluation(loop)
-        yield
-        self.recovery.leave_evaluation()
+    def enter_evaluation(self, loop: Any) -> None:
+        if self.is_between_hooks:
+            self.training_point()
+            self.recovery.enter_evaluation(loop)
+
+    def leave_evaluation(self) -> None:
+        if self.is_between_hooks:
+            self.recovery.leave_evaluation()
 
     def evaluated_batch(self, loop: Any) -> None:
         if not loop.batch_progress.is_last_batch:  # an evaluation that is complete is worth its end

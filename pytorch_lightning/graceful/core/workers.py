@@ -56,8 +56,6 @@ class Workers:
             iterator._try_get_data = partial(self._try_get_data, weakref.ref(iterator))
 
     def start(self, process: Any, start: Callable[[], None]) -> None:
-        if self._stop.waited > self._timeout:  # spawning a row of workers can take many seconds
-            self._while_waiting(self._stop.waited, False)
         self._take_sigchld()
         protect(process, self._listener.relay, self._listener.signals)
         try:

@@ -39,8 +39,10 @@ def train_on_batch(run: Run, original: Original, loop: Any, fetcher: Any) -> Non
 
 
 def run_evaluation(run: Run, original: Original, loop: Any) -> Any:
-    with run.evaluating(loop):
-        return original(loop)
+    run.enter_evaluation(loop)
+    results = original(loop)
+    run.leave_evaluation()
+    return results
 
 
 def evaluate_batch(run: Run, original: Original, loop: Any, *args: Any) -> None:

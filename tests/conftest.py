@@ -1,25 +1,16 @@
 """Every test body runs in a forked process with a session of its own, so it may send real signals."""
 
-import importlib
 import logging
 import os
 import sys
 import warnings
 
-# RES_OPTIONS: torch asks DNS for the name of each loopback connection, and may wait seconds for an answer.
-os.environ.update(RES_OPTIONS="attempts:0", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
-for name in [name for name in os.environ if name.startswith(("PL_", "SLURM_"))]:
-    del os.environ[name]
+import pytest
 
-import pytest  # noqa: E402
+import support.preload  # noqa: F401
+from support.jobs import Fork, JobFailed
 
-from support.jobs import Fork, JobFailed  # noqa: E402
-
-# Imported once here, since each would otherwise cost every job up to a second.
-for name in ("pytorch_lightning", "torch._dynamo", "s3fs", "lightning_graceful.patching.apply"):
-    importlib.import_module(name)
-
-DEFAULT_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 120))
+WATCHDOG_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 180))
 # Stock Lightning hangs in many of the cases, and the watchdog's limit is then the length of the test.
 STOCK_SECONDS = 15
 
@@ -31,7 +22,8 @@ def stock(request):
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("fault"):
-        metafunc.parametrize("stock", [False, True], ids=["patched", "stock"], indirect=True)
+        modes = [pytest.param(False, id="patched"), pytest.param(True, id="stock", marks=pytest.mark.on_stock)]
+        metafunc.parametrize("stock", modes, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -54,7 +46,6 @@ def _in_scratch_directory(tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    limit = pyfuncitem.get_closest_marker("timeout")
 
     def body():
         warnings.resetwarnings()
@@ -68,5 +59,5 @@ def pytest_pyfunc_call(pyfuncitem):
             Fork(body, env={"PL_GRACEFUL": "0"}).result(STOCK_SECONDS)
         print(failure.value)
     else:
-        Fork(body).result(limit.args[0] if limit else DEFAULT_SECONDS)
+        Fork(body).result(WATCHDOG_SECONDS)
     return True

@@ -17,6 +17,7 @@ from lightning_graceful.core.run import current_run
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from support.jobs import SESSION_VARIABLE, signal_child, signal_group, signal_self, wait_for
+from support.random_stops import Window
 from support.resumable import Record
 from support.training import Batches, Model, Spy, deadlock, loader, make_trainer, weights, workers
 
@@ -34,6 +35,7 @@ class Plan:
     uneven: bool = False
     on_exception_checkpoint: bool = False
     then_test: bool = False
+    window: bool = False
     options: dict = field(default_factory=dict)
 
 
@@ -126,6 +128,7 @@ def main(plan):
     pl.seed_everything(plan.seed)
     callbacks = [Faults(plan.faults), Witness(), ModelCheckpoint("saved")]
     callbacks += [OnExceptionCheckpoint("rescue")] * plan.on_exception_checkpoint
+    callbacks += [Window()] * plan.window
     model = Ranked(plan)
     trainer = make_trainer(
         *callbacks, strategy=plan.strategy, devices=plan.devices, num_nodes=plan.nodes, **plan.options

@@ -45,11 +45,12 @@ def run_here(plan):
         os._exit(1)
 
 
-def finish(job, timeout=100):
-    status = job.wait(timeout)
+def finish(job, quiet=False):
+    status = job.wait(100)
     ranks = {int(path.stem[4:]): json.loads(path.read_text()) for path in sorted(Path().glob("rank*.json"))}
     launcher = json.loads(Path("launcher.json").read_text()) if Path("launcher.json").exists() else None
-    print(job.output)
+    if not quiet:
+        print(job.output)
     return Ended(status, job.output, ranks, launcher)
 
 

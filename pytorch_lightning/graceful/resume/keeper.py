@@ -69,7 +69,9 @@ class StopKeeper:
 
     def save(self, path: str) -> None:
         trainer = self.trainer
-        ranks = [] if self._has_finished else gather(trainer, self._bookmarks.save())
+        # Under DeepSpeed a rank may write, and later read, a file of its own.
+        is_for_all = isinstance(trainer.strategy, self.run.lightning.get(".strategies:DeepSpeedStrategy"))
+        ranks = [] if self._has_finished else gather(trainer, self._bookmarks.save(), is_for_all)
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         if ranks:
             checkpoint[stored.KEY] = stored.pack(ranks)

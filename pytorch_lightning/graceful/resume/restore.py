@@ -21,12 +21,15 @@ from .model import restore_model
 from .stored import State
 
 
-def gather(trainer: Any, value: Any) -> list[Any]:
-    """Every rank's value on rank 0, and nothing on the others."""
+def gather(trainer: Any, value: Any, is_for_all: bool = False) -> list[Any]:
+    """Every rank's value, on rank 0 or on all ranks. The others get an empty list."""
     if trainer.world_size == 1:
         return [value]
-    values: list[Any] = [None] * trainer.world_size if trainer.is_global_zero else []
-    dist.gather_object(value, values or None)
+    values: list[Any] = [None] * trainer.world_size if trainer.is_global_zero or is_for_all else []
+    if is_for_all:
+        dist.all_gather_object(values, value)
+    else:
+        dist.gather_object(value, values or None)
     return values
 
 

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+PYTEST := -m pytest -n 3 -q
+OLDEST := 2.4.0
+# Lightning:torch
+MATRIX := $(OLDEST):2.4.1 2.5.6:2.9.1 2.6.6:2.13.0
+
+.PHONY: demo test test-oldest test-matrix lint bench soak sigint-stops rank-stops upstream-patch
+
+# torch goes first and alone, so that no other package's range picks another build of it.
+.venv/installed: setup.py $(wildcard requirements/*.txt)
+	$(PYTHON) -m venv .venv
+	$(PIP) -r requirements/torch.txt
+	$(PIP) -r requirements/dev.txt -e .
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/python $(PYTEST)
+
+# The short set on the oldest Lightning, laid over the development environment.
+test-oldest: .venv/installed
+	$(PIP) --no-deps --upgrade --target build/oldest pytorch-lightning==$(OLDEST) lightning==$(OLDEST)
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python $(PYTEST) -m "short and not on_stock"
+
+test-matrix:
+	set -e; for pair in $(MATRIX); do \
+		lightning=$${pair%:*}; python=.venv-$$lightning/bin/python; \
+		$(PYTHON) -m venv .venv-$$lightning; \
+		$$python -m pip install --quiet torch==$${pair#*:}; \
+		$$python -m pip install --quiet pytorch-lightning==$$lightning lightning==$$lightning -r requirements/test.txt -e .; \
+		$$python $(PYTEST); \
+	done
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed
+	$(PIP) -r requirements/bench.txt
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/stops.py build/stops.png
+
+sigint-stops: .venv/installed
+	$(BIN)/python benchmarks/soak.py sigint 200
+
+rank-stops: .venv/installed
+	$(BIN)/python benchmarks/soak.py ranks 100
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py resume 1000
+
+upstream-patch: .venv/installed
+	$(BIN)/python upstream/make_patch.py build/upstream.patch

@@ -1,0 +1,37 @@
+"""Lets the benchmarks use the tests' jobs, which are forked from a process that has imported Lightning."""
+
+import importlib
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+MODES = {"stock": {"PL_GRACEFUL": "0"}, "patched": {"PL_GRACEFUL": "1"}}
+
+sys.path.insert(0, str(ROOT / "tests"))
+importlib.import_module("support.preload")
+warnings.simplefilter("ignore")
+logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+
+
+@contextmanager
+def scratch_directory() -> Iterator[None]:
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as directory:
+        os.chdir(directory)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+
+def spread(values: list[float], digits: int = 3) -> str:
+    """The median and, in brackets, the quartiles; with fewer than eight values, the extremes."""
+    low, _, high = statistics.quantiles(values) if len(values) >= 8 else (min(values), 0, max(values))
+    return f"{statistics.median(values):.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"

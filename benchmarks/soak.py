@@ -1,0 +1,39 @@
+"""Stops jobs at seeded random moments and checks how each ends."""
+
+import argparse
+import sys
+import traceback
+from collections import Counter
+
+from harness import scratch_directory
+
+from support import random_stops
+
+TRIALS = {
+    "sigint": random_stops.ten_workers_trial,
+    "ranks": random_stops.ranks_trial,
+    "resume": random_stops.soak_trial,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trial", choices=TRIALS)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--first-seed", type=int, default=0)
+    options = parser.parse_args()
+    outcomes: Counter[str] = Counter()
+    for seed in range(options.first_seed, options.first_seed + options.count):
+        with scratch_directory():
+            try:
+                outcomes[TRIALS[options.trial](seed)] += 1
+            except AssertionError:
+                outcomes["WRONG"] += 1
+                print(f"seed {seed}:\n{traceback.format_exc()}", flush=True)
+        if outcomes.total() % 50 == 0 or outcomes.total() == options.count:
+            print(f"{outcomes.total()} of {options.count}: {dict(outcomes)}", flush=True)
+    return bool(outcomes["WRONG"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

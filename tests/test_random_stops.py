@@ -1,0 +1,19 @@
+"""A few of the trials that ``benchmarks/soak.py`` runs by the hundred."""
+
+import pytest
+
+from support.random_stops import ranks_trial, soak_trial, ten_workers_trial
+
+
+@pytest.mark.fault
+def test_group_sigints_to_a_ten_worker_job():
+    assert "saved" in [ten_workers_trial(seed) for seed in range(12)]
+
+
+@pytest.mark.fault
+def test_stops_that_are_resumed():
+    assert "saved and resumed" in [soak_trial(seed) for seed in range(10)]
+
+
+def test_stops_on_random_ranks():
+    assert {ranks_trial(seed) for seed in range(6)} - {"before the first step"}

@@ -1,4 +1,4 @@
-"""Stops ``train.py`` with a real SIGINT to its process group and resumes it, with stock Lightning and with the patch."""
+"""Stops ``train.py`` with a real SIGINT to its process group and resumes it, without the patch and with it."""
 
 import os
 import re

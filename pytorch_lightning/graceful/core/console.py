@@ -1,20 +1,24 @@
 """Writes to the user's terminal around progress bars, and carries on when the terminal is gone."""
 
 import errno
+import itertools
 import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
-from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock, tqdm
+
+from .shadowing import shadowed
 
 # A closing terminal or a dying `tee` breaks the stream a moment before the signal gets to us.
 _SIGNAL_LAG_SECONDS = 0.5
+_DRAWING_SECONDS = 0.2
 
 
 def announce(text: str, on_every_rank: bool = False) -> None:
@@ -25,7 +29,11 @@ def announce(text: str, on_every_rank: bool = False) -> None:
         if hasattr(sys.stderr, "rich_proxied_file"):  # Rich would break a long path into pieces
             sys.modules["rich"].get_console().print(text, soft_wrap=True, markup=False, highlight=False, emoji=False)
             return
-        with tqdm.external_write_mode(file=sys.stderr):
+        with ExitStack() as undo:
+            # An exception in the middle of drawing a bar leaves tqdm's lock taken for good.
+            if TqdmDefaultWriteLock.th_lock.acquire(timeout=_DRAWING_SECONDS):
+                undo.callback(TqdmDefaultWriteLock.th_lock.release)
+            undo.enter_context(tqdm.external_write_mode(file=sys.stderr, nolock=True))
             sys.stderr.write(text + "\n")
             sys.stderr.flush()
 
@@ -42,21 +50,24 @@ def surviving_closed_output(is_stopping: Callable[[], bool]) -> Iterator[None]:
     Otherwise the progress bar's next write would turn the stop into an error, and nothing would be saved. Bars keep
     their own reference to the stream, so the stream's methods are shadowed in place.
     """
-    shadowed = []
-    for stream in (sys.stdout, sys.stderr):
-        for name in ("write", "flush"):
-            with suppress(AttributeError, TypeError):
-                if name not in vars(stream):
-                    setattr(stream, name, partial(_tolerate, getattr(stream, name), stream, is_stopping))
-                    shadowed.append((stream, name))
-    try:
-        yield
-    finally:
-        for stream, name in shadowed:
-            if name == "flush" and is_stopping():
-                with suppress(OSError, ValueError):  # a failed flush at exit would change the exit status
+    streams = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")]
+    with ExitStack() as undo:
+        for stream, name in itertools.product(streams, ("write", "flush")):
+            method = getattr(stream, name, None)
+            if method is not None and getattr(method, "func", None) is not _tolerate:  # a run on another thread has it
+                undo.enter_context(shadowed(stream, name, partial(_tolerate, method, stream, is_stopping)))
+        try:
+            yield
+        finally:
+            for stream in streams if is_stopping() else ():
+                with suppress(Exception):  # a failed flush at exit would change the exit status
                     stream.flush()
-            vars(stream).pop(name, None)
+
+
+def last_words(text: str) -> None:
+    """For a process that is about to be ended: no lock is taken, and the cursor that a bar may have hidden is shown."""
+    with suppress(OSError):
+        os.write(2, f"\n{text}\n".encode() + (b"\x1b[?25h" if os.isatty(2) else b""))
 
 
 def _tolerate(method: Callable[..., Any], stream: Any, is_stopping: Callable[[], bool], *text: str) -> Any:

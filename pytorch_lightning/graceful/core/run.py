@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 
-from .console import announce, is_notebook_kernel, surviving_closed_output
+from .console import announce, is_notebook_kernel, last_words, surviving_closed_output
 from .hooks import Hooks, NamedStep
 from .namespace import Namespace
 from .protection import is_loader_worker
@@ -154,7 +154,7 @@ class Run:
         if is_notebook_kernel():
             announce("The kernel is stuck in native code. Restart it if it does not come back.")
         else:
-            os.write(2, b"\nCtrl+C: the main thread does not answer. Ending the process.\n")
+            last_words("Ctrl+C: the main thread does not answer. Ending the process.")
             die_by(signal.SIGINT)
 
     # Other ranks

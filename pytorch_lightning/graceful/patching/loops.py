@@ -9,6 +9,7 @@ from typing import Any
 from ..core.recovery import forget_unfinished_epoch
 from ..core.report import last_report
 from ..core.run import Run, current_run
+from ..core.shadowing import shadowed
 
 Original = Callable[..., Any]
 
@@ -69,16 +70,14 @@ def tear_down(run: Run, original: Original, trainer: Any) -> None:
 def call_teardown_hooks(run: Run, original: Original, trainer: Any) -> None:
     with ExitStack() as undo:
         for owner, name in [*((logger, "finalize") for logger in trainer.loggers), (trainer.profiler, "describe")]:
-            if name not in vars(owner):
-                setattr(owner, name, partial(_note_closed, owner, name))
-                undo.callback(vars(owner).pop, name, None)
+            undo.enter_context(shadowed(owner, name, partial(_note_closed, owner, getattr(owner, name))))
         original(trainer)
 
 
-def _note_closed(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def _note_closed(owner: Any, close: Original, *args: Any, **kwargs: Any) -> Any:
     if (run := current_run()) is not None:
         run.closed.add(id(owner))
-    return getattr(type(owner), name)(owner, *args, **kwargs)
+    return close(*args, **kwargs)
 
 
 class FitLoopCalls:

@@ -9,6 +9,7 @@ from fsspec.core import url_to_fs
 
 from ..core.recovery import end_restart
 from ..core.run import Run
+from ..core.shadowing import shadowed
 from ..core.stop import Phase
 
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches")
@@ -18,12 +19,13 @@ def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, m
     tuner_exit = run.lightning.get(".utilities.exceptions:_TunerExitException")
     give_back = _borrow(run, finder, module)
     saved_paths: list[str] = []
-    save_checkpoint = trainer.save_checkpoint
+    first_save = ExitStack()
     run.is_tuning = True
     try:
-        # Its first act is to save the Trainer's state, under a name that only it knows.
-        with run.stop.during(Phase.WORKING):
-            trainer.save_checkpoint = partial(_note_first_save, trainer, save_checkpoint, saved_paths)
+        with run.stop.during(Phase.WORKING), first_save:
+            # Its first act is to save the Trainer's state, under a name that only it knows.
+            note = partial(_note_first_save, trainer, first_save, saved_paths)
+            first_save.enter_context(shadowed(trainer, "save_checkpoint", note))
             original(finder, trainer, module)
     except tuner_exit:
         raise
@@ -35,13 +37,12 @@ def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, m
             end_restart(trainer.fit_loop)
         raise
     finally:
-        vars(trainer).pop("save_checkpoint", None)
         run.is_tuning = False
 
 
-def _note_first_save(trainer: Any, save: Callable[..., None], paths: list[str], path: str) -> None:
-    del trainer.save_checkpoint
-    save(path)
+def _note_first_save(trainer: Any, shadowing: ExitStack, paths: list[str], path: str) -> None:
+    shadowing.close()
+    trainer.save_checkpoint(path)
     paths.append(path)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..core.console import last_words
 from ..core.run import Run
 from ..core.signals import die_by
 from .agreement import Agreement, Failure
@@ -126,11 +127,11 @@ class Coordinator:
         agreement.tell(stop.signum, stop.presses)
         if self.has_failed_step:
             board.post("failed step", None)
-        # Once the ranks have agreed that the call is over, they are free to exit.
-        if agreement.target is None or agreement.signum is not None:
-            for rank, code in CHILDREN.dead().items():
-                agreement.report_death(rank, describe_exit(code))
+        # Looked up before the news: once the ranks have agreed that the call is over, they are free to exit.
+        dead = CHILDREN.dead()
         agreement.step(is_holding)
+        for rank, code in dead.items() if agreement.target is None or agreement.signum is not None else ():
+            agreement.report_death(rank, describe_exit(code))
         signum, presses = agreement.heard()
         if signum is not None:
             self._run.listener.hear(signum, presses)
@@ -166,8 +167,7 @@ class Coordinator:
             self._end_process(f"{RankFailedError(verdict.rank, verdict.reason)}\n{late}, and is ended.")
 
     def _end_process(self, message: str) -> None:
-        with suppress(OSError):
-            os.write(2, f"\n{message}\n".encode())
+        last_words(message)
         self._run.workers.kill()
         CHILDREN.kill()
         os._exit(1)
@@ -179,7 +179,9 @@ class Coordinator:
         return agreement.board.count("left") >= agreement.board.world_size - len(agreement.absent)
 
     def _say_goodbye(self, agreement: Agreement) -> None:
-        board, deadline = agreement.board, time.monotonic() + _GOODBYE_SECONDS
+        # A rank that finds the store gone takes that for a failure, so a finished run gives it all the time.
+        patience = _GOODBYE_SECONDS + (0 if self._run.stop.ending else self._timeout)
+        board, deadline = agreement.board, time.monotonic() + patience
         gone = board.count("gone", 1)
         while board.rank == 0 and gone < board.world_size - len(agreement.absent) and time.monotonic() < deadline:
             time.sleep(_BUSY_POLL_SECONDS)

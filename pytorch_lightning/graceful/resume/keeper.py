@@ -87,15 +87,14 @@ class StopKeeper:
     def parse_ckpt_path(self, original: Callable[..., Any], connector: Any, fn: Any, path: Any, **kwargs: Any) -> Any:
         if self._checkpointer() is None or path not in ("last", None):
             return original(connector, fn, path, **kwargs)
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always")
+        if path is None:  # Lightning may pick one by itself: SLURM's, or that of an OnExceptionCheckpoint
             found = original(connector, fn, path, **kwargs)
-        # Without a path, Lightning may pick one by itself: SLURM's, or that of an OnExceptionCheckpoint.
-        picks_last = path == "last" or (found is not None and fn == "fit")
-        stop = stop_files.newest_stop(self.trainer, self._directory(), found) if picks_last else None
-        for warning in [] if stop else warned:
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-        return stop or found
+            return (found and fn == "fit" and stop_files.newest_stop(self.trainer, self._directory(), found)) or found
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that there is no last checkpoint, which may be untrue
+            found = original(connector, fn, path, **kwargs)
+        stop = stop_files.newest_stop(self.trainer, self._directory(), found)
+        return stop or found or original(connector, fn, path, **kwargs)
 
     def resume_start(self, original: Callable[..., None], connector: Any, *args: Any, **kwargs: Any) -> None:
         original(connector, *args, **kwargs)

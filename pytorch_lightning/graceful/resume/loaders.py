@@ -128,6 +128,8 @@ class FollowedLoader:
                     saved["persistent"]["workers"] = workers
                 except StateLost:
                     notes.append(WORKERS_LOST)
+            if getattr(self.loader, "persistent_workers", False) and not worker_count(self.loader):
+                notes.append(f"{type(self.loader).__name__} runs persistent workers in a way of its own")
             if with_own_state and kind_of(self.loader) == "stateful":
                 if passes == self._passes:
                     saved["own_state"] = self.loader.state_dict()

@@ -3,9 +3,7 @@ import os
 import random
 import shutil
 import signal
-import sys
 import threading
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.jobs import ROOT, in_new_process, output, signal_group, signal_self, wait_for
 from support.resumable import Recipe, Scheduled, assert_same
-from support.training import At, Batches, Model, Rows, Stream, loader, make_trainer, weights
+from support.training import At, Batches, Model, Rows, Stream, is_waiting_for_a_batch, loader, make_trainer, weights
 
 
 def noisy(length=16, **options):
@@ -235,12 +233,8 @@ class GatedStream(Stream):
 )
 def test_a_stop_while_waiting_for_a_stuck_worker(recipe):
     def stuck_run():
-        main = threading.main_thread().ident
-
         def is_waiting():
-            return Path("reached").exists() and "_try_get_data" in str(
-                traceback.extract_stack(sys._current_frames()[main])
-            )
+            return Path("reached").exists() and is_waiting_for_a_batch()
 
         threading.Thread(target=lambda: (wait_for(is_waiting), signal_group(signal.SIGINT)), daemon=True).start()
         return recipe.run(0, None, lambda place: False)

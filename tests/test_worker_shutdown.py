@@ -12,9 +12,10 @@ import pytest
 import torch
 from lightning_graceful import configure, last_report
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from support.jobs import output, signal_group, signal_self, wait_for
-from support.training import At, Model, Rows, Stuck, loader, make_trainer, workers
+from support.training import At, Model, Rows, Stuck, is_waiting_for_a_batch, loader, make_trainer, workers
 
 
 def fates(trainer):
@@ -56,6 +57,24 @@ def test_a_stuck_worker_holds_up_no_stop(place):
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(model, *([loader(), stuck] if place == "validation" else [stuck]))
     assert not workers() and (place == "dataloader_iter" or last_report(trainer).checkpoint)
+
+
+@pytest.mark.fault
+@pytest.mark.short
+def test_a_worker_that_gets_stuck_while_handing_a_batch_over():
+    """The batch is in the queue, but its tensors have to be fetched from a worker that now holds its GIL for good."""
+
+    def stick_after_sending():
+        results = next(item for item in gc.get_objects() if type(item) is _MultiProcessingDataLoaderIter)._data_queue
+        wait_for(lambda: not results.empty())
+        rows.await_workers(1)
+        threading.Thread(target=lambda: (wait_for(is_waiting_for_a_batch), signal_group(signal.SIGINT))).start()
+
+    rows = Stuck(first=2)
+    trainer = make_trainer(At("on_train_batch_end", stick_after_sending))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(Model(), DataLoader(rows, num_workers=1))
+    assert fates(trainer) == ["killed"] and last_report(trainer).checkpoint.endswith("step=1.ckpt")
 
 
 class Large(Rows):

@@ -3,6 +3,9 @@
 import ctypes
 import multiprocessing
 import random
+import sys
+import threading
+import traceback
 from collections import Counter
 
 import numpy as np
@@ -174,6 +177,11 @@ def make_trainer(*callbacks, **options):
 
 def weights(model):
     return {name: value.tolist() for name, value in model.state_dict().items()}
+
+
+def is_waiting_for_a_batch():
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+    return any(frame.name == "_try_get_data" for frame in stack)
 
 
 def workers():

@@ -37,6 +37,7 @@ class Listener:
         self._unhandled: set[int] = set()
         self._is_watching = False
         self.has_ended = False
+        self.while_stopping: list[Callable[[], None]] = []  # called on the thread, a few times a second
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -93,8 +94,9 @@ class Listener:
 
     def _restore_handlers(self) -> None:
         for signum, handler in self._handlers.items():
-            if signal.getsignal(signum) == handler:
-                signal.signal(signum, handler.previous)
+            previous = handler.previous
+            if signal.getsignal(signum) is handler:
+                signal.signal(signum, previous)
         self.has_ended = True
 
     def _restore_wakeup_fd(self) -> None:
@@ -156,6 +158,8 @@ class Listener:
                     self.stop.given_up = False
                     self._give_up()
                 self.flush_notices()
+                for check in tuple(self.while_stopping) if self.stop.signum is not None else ():
+                    check()
                 # Another reader may take the byte that was meant to wake this thread, hence the timeout.
                 if self._is_watching:
                     selector.select(timeout=0.25)

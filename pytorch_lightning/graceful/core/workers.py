@@ -1,5 +1,6 @@
 """Watches the DataLoader workers of one run from the main process."""
 
+import math
 import signal
 import threading
 import time
@@ -20,6 +21,7 @@ from .stop import Phase, Stop
 from .worker_shutdown import stop_workers
 
 _SLICE_SECONDS = 0.05
+_WEDGED_SECONDS = 0.25
 # A lost connection to a dying worker can be noticed before its death is.
 _DEATH_LAG_SECONDS = 0.2
 
@@ -40,6 +42,8 @@ class Workers:
         self._started: weakref.WeakSet[Any] = weakref.WeakSet()
         self._undo = ExitStack()
         self._has_sigchld = False
+        self._slice_began = math.inf
+        self._is_wedged = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -105,25 +109,36 @@ class Workers:
     def _try_get_data(self, reference: "weakref.ref[Any]", timeout: float = MP_STATUS_CHECK_INTERVAL) -> Any:
         """torch's wait for a batch, cut into slices between which a stop is noticed."""
         iterator: Any = reference()
-        waited = 0.0
+        waited, is_ours = 0.0, threading.current_thread() is self._thread
         while True:
+            if is_ours:
+                self._slice_began = time.monotonic()
             try:
                 result = type(iterator)._try_get_data(iterator, min(_SLICE_SECONDS, timeout - waited))
             except Exception as error:
                 self._stop_if_signalled(error)
                 raise
+            finally:
+                if is_ours:
+                    self._slice_began, self._is_wedged = math.inf, False
             waited += _SLICE_SECONDS
             if result[0] or (waited >= timeout and iterator._timeout > 0):
                 return result
-            if threading.current_thread() is self._thread:
+            if is_ours:
                 self._while_waiting(waited, False)
             if waited >= timeout:
                 return result
 
+    def _unwedge(self) -> None:
+        """A worker that gets stuck while it hands a batch over blocks the main thread where no timeout applies."""
+        if not self._is_wedged and time.monotonic() - self._slice_began > _WEDGED_SECONDS:
+            self._is_wedged = True
+            signal.pthread_kill(self._thread.ident or 0, signal.SIGCHLD)  # ours to handle, and never a press
+
     def _join(self, reference: "weakref.ref[Any]", timeout: float | None = None) -> None:
         """torch's wait for a worker at the end of an epoch, which a stop cuts down to our deadline."""
         process: Any = reference()
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while process.exitcode is None and time.monotonic() < deadline and self._stop.waited < self._timeout:
             type(process).join(process, _SLICE_SECONDS)
         type(process).join(process, 0 if process.exitcode is not None else 0.01)
@@ -133,7 +148,7 @@ class Workers:
             connection.wait([process.sentinel for process in self._processes()], _DEATH_LAG_SECONDS)
         # 1 is a death during start-up, and 255 is what Python reports when the fork server itself is gone.
         if threading.current_thread() is self._thread and self._blame_signal(error, innocent_codes={0, 1, 255}):
-            self._while_waiting(float("inf"), True)
+            self._while_waiting(math.inf, True)
 
     def _blame_signal(self, error: Exception, innocent_codes: set[int]) -> bool:
         """Whether workers died of a stop signal. Only a recorded signal or a death by SIGINT proves that."""
@@ -160,6 +175,8 @@ class Workers:
         torch_handler: Any = signal.getsignal(signal.SIGCHLD)
 
         def handler(signum: int, frame: FrameType | None) -> None:
+            if self._is_wedged and self._slice_began != math.inf:
+                self._while_waiting(math.inf, False)
             try:
                 torch_handler(signum, frame)
             except RuntimeError as error:
@@ -173,3 +190,5 @@ class Workers:
 
         signal.signal(signal.SIGCHLD, handler)
         self._undo.callback(restore)
+        self._listener.while_stopping.append(self._unwedge)
+        self._undo.callback(self._listener.while_stopping.remove, self._unwedge)

@@ -26,12 +26,13 @@ test-oldest: .venv/installed
 	$(PIP) --no-deps --upgrade --target build/oldest pytorch-lightning==$(OLDEST) lightning==$(OLDEST)
 	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python $(PYTEST) -m "short and not on_stock"
 
+# Lightning 2.4's own Rich bar fails with later Rich.
 test-matrix:
 	set -e; for pair in $(MATRIX); do \
 		lightning=$${pair%:*}; python=.venv-$$lightning/bin/python; \
 		$(PYTHON) -m venv .venv-$$lightning; \
 		$$python -m pip install --quiet torch==$${pair#*:}; \
-		$$python -m pip install --quiet pytorch-lightning==$$lightning lightning==$$lightning -r requirements/test.txt -e .; \
+		$$python -m pip install --quiet pytorch-lightning==$$lightning lightning==$$lightning -r requirements/test.txt 'rich<14.1' -e .; \
 		$$python $(PYTEST); \
 	done
 

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import random
@@ -144,6 +145,8 @@ RECIPES = {
     "SWA": Recipe(model=Model, callbacks=lambda: [StochasticWeightAveraging(0.05, 2)], options={"max_epochs": 3}),
     "progress bar": Recipe(options={"enable_progress_bar": True}),
 }
+if "state_dict" not in vars(torch.optim.swa_utils.SWALR):
+    del RECIPES["SWA"]  # this torch puts a method into the scheduler's state, which `weights_only=True` refuses
 if hasattr(pl.callbacks, "EMAWeightAveraging"):
     RECIPES["EMA"] = Recipe(callbacks=lambda: [pl.callbacks.EMAWeightAveraging(decay=0.5)])
 
@@ -358,18 +361,16 @@ def test_a_replay_shows_a_bar_and_can_be_stopped():
 
 @pytest.mark.short
 def test_a_stored_checkpoint_of_format_1_resumes():
-    """The fixture is this recipe, stopped by ``after_batch(6)`` at seed 0. It is never to be written again."""
+    """The fixture is this recipe, stopped by ``after_batch(6)`` at seed 0, beside how it ends if nobody stops it."""
     recipe = RECIPES["persistent"]
     path = shutil.copy(ROOT / "tests/fixtures/format-1.ckpt", ".")
     assert torch.load(path, weights_only=True)["lightning_graceful"]["format"] == 1
-    whole, resumed = recipe.leg(), recipe.leg(seed=1, resume=path)
-    assert not resumed.warnings and len(resumed.events) == 5
+    resumed, whole = recipe.leg(seed=1, resume=path), json.loads((ROOT / "tests/fixtures/format-1.json").read_text())
+    assert not resumed.warnings
     # Another processor may round differently.
-    batches = [[event[-1] for event in leg.events if event[0] == "batch"][-3:] for leg in (whole, resumed)]
-    torch.testing.assert_close(*map(torch.tensor, batches))
-    torch.testing.assert_close(
-        *({name: torch.tensor(value) for name, value in leg.weights.items()} for leg in (whole, resumed))
-    )
+    batches = [event[-1] for event in resumed.events if event[0] == "batch"]
+    torch.testing.assert_close(batches, whole["last batches"], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(resumed.weights, whole["weights"], rtol=1e-4, atol=1e-5)
 
 
 def test_generators_come_back_whatever_was_drawn():

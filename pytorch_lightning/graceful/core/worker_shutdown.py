@@ -15,7 +15,7 @@ import torch
 from .report import Fate, Worker
 
 _LOCK_SECONDS = 0.05
-_REAP_SECONDS = 0.2
+_REAP_SECONDS = 2.0  # the kernel needs milliseconds, but a large process on a busy machine may need more
 
 
 def stop_workers(iterators: list[Any], timeout: float) -> list[Worker]:

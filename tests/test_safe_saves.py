@@ -10,6 +10,7 @@ import fsspec
 import pytest
 import torch
 import yaml
+from lightning_fabric.utilities.cloud_io import get_filesystem
 from lightning_graceful import last_report
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
@@ -112,7 +113,7 @@ def test_s3():
 
         trainer.save_checkpoint("s3://runs/kept.ckpt")
         before = s3.cat("runs/kept.ckpt")
-        s3.s3.meta.events.register("before-send.s3.PutObject", refuse)
+        get_filesystem("s3://runs").s3.meta.events.register("before-send.s3.PutObject", refuse)
         with pytest.raises(PermissionError, match=r"s3://runs/kept\.ckpt"):
             trainer.save_checkpoint("s3://runs/kept.ckpt")
         assert s3.cat("runs/kept.ckpt") == before

@@ -73,7 +73,8 @@ def protect(process: Any, relay: socket.socket, signals: Collection[int]) -> Non
     process._args = tuple(arguments)
 
 
-@dataclass
+# The signal module takes the repr of each handler that it returns, and the user's function may have a slow one.
+@dataclass(repr=False)
 class _WorkerInit:
     user_init: Callable[[int], None] | None
     relay: socket.socket

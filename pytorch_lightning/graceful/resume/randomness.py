@@ -5,7 +5,6 @@ import json
 import math
 import random
 import struct
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,17 +47,20 @@ class _Device:
 # classes first look at the generator's raw memory, and ask only if that has changed.
 
 
+def _view(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
 class _Python:
     def __init__(self, generator: random.Random) -> None:
         self._generator = generator
         self._last: tuple[object, bytes] = (None, b"")
+        header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        self._memory = _view(id(generator) + header, size - header)  # torch runs on CPython only
 
     def get(self) -> bytes:
         generator: Any = self._generator
-        stamp: object = object()
-        if sys.implementation.name == "cpython":
-            header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-            stamp = (ctypes.string_at(id(generator) + header, size - header), generator.gauss_next)
+        stamp = (self._memory.raw, generator.gauss_next)
         if stamp != self._last[0]:
             _, words, gauss = generator.getstate()
             self._last = (stamp, _PYTHON_STATE.pack(*words, math.nan if gauss is None else gauss))
@@ -74,11 +76,17 @@ class _NumPy:
         self._generator = generator
         self._is_legacy = isinstance(generator, np.random.RandomState)
         self._last: tuple[bytes | None, bytes] = (None, b"")
+        self._bits: Any = None
+        self._memory: Any = None
 
     def get(self) -> bytes:
-        bits = self._generator._bit_generator
-        is_mersenne = type(bits) is np.random.MT19937
-        stamp = ctypes.string_at(bits.ctypes.state_address, _MERSENNE_BYTES) if is_mersenne else None
+        if (bits := self._generator._bit_generator) is not self._bits:
+            self._bits = bits
+            self._memory = (
+                _view(bits.ctypes.state_address, _MERSENNE_BYTES) if type(bits) is np.random.MT19937 else None
+            )
+        is_mersenne = self._memory is not None
+        stamp = self._memory.raw if is_mersenne else None
         if stamp is None or stamp != self._last[0]:
             state = self._generator.get_state(legacy=False) if self._is_legacy else bits.state
             key = state["state"].pop("key").astype("<u4").tobytes() if is_mersenne else b""

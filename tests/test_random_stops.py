@@ -15,5 +15,10 @@ def test_stops_that_are_resumed():
     assert "saved and resumed" in [soak_trial(seed) for seed in range(10)]
 
 
+@pytest.mark.parametrize("seed", [59])
+def test_ten_worker_seeds_that_have_failed(seed):
+    assert ten_workers_trial(seed)
+
+
 def test_stops_on_random_ranks():
     assert {ranks_trial(seed) for seed in range(6)} - {"before the first step"}

@@ -1,7 +1,9 @@
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
+import tempfile
 import threading
 import time
 from functools import partial
@@ -31,12 +33,14 @@ def signal_when_stuck(rows, count):
 @pytest.mark.parametrize("count", [4, 1, 10])
 def test_deadlocked_workers_are_killed_and_need_no_second_press(count):
     configure(worker_timeout=0.2)
-    rows = Stuck(first=4)
+    rows, tempfile.tempdir = Stuck(first=4), tempfile.mkdtemp(dir="/tmp")
     trainer = make_trainer(At("on_train_batch_end", partial(signal_when_stuck, rows, count), nth=4))
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(Model(), DataLoader(rows, num_workers=count))
     assert fates(trainer) == ["killed"] * count and not workers()
     assert not last_report(trainer).workers_left_in_time and last_report(trainer).checkpoint
+    assert [str(path) for path in Path(tempfile.tempdir).glob("pymp-*")] == [multiprocessing.util.get_temp_dir()]
+    shutil.rmtree(tempfile.tempdir)
 
 
 @pytest.mark.fault

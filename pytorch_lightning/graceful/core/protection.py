@@ -1,6 +1,7 @@
 """Starts a child process so that no stop signal can reach it before it is ready, and runs inside DataLoader workers."""
 
 import multiprocessing
+import multiprocessing.util
 import operator
 import os
 import signal
@@ -71,6 +72,10 @@ def protect(process: Any, relay: socket.socket, signals: Collection[int]) -> Non
     # As `worker_init_fn`, this runs right after torch has installed a SIGTERM handler of its own.
     arguments[INIT_FN] = _WorkerInit(arguments[INIT_FN], relay, signals, kernel_follows)
     process._args = tuple(arguments)
+    # With a temporary directory of its own, a worker that is killed leaks it, and one that leaves during its first
+    # batch removes it while another thread puts a socket in.
+    if os.path.isdir(directory := multiprocessing.util.get_temp_dir()):
+        process._config.setdefault("tempdir", directory)
 
 
 # The signal module takes the repr of each handler that it returns, and the user's function may have a slow one.

@@ -15,7 +15,7 @@ def test_stops_that_are_resumed():
     assert "saved and resumed" in [soak_trial(seed) for seed in range(10)]
 
 
-@pytest.mark.parametrize("seed", [59])
+@pytest.mark.parametrize("seed", [59, 100])
 def test_ten_worker_seeds_that_have_failed(seed):
     assert ten_workers_trial(seed)
 

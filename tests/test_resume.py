@@ -380,8 +380,10 @@ def test_generators_come_back_whatever_was_drawn():
     generators = global_generators() | data_generators(rows)
     draws = [np.random.normal, np.random.rand, random.random, lambda: random.gauss(0, 1), lambda: torch.randn(1).item()]
     draws += [rows.numpy.normal, rows.python.random, rows.legacy.normal, rows.philox.random]
-    for _ in range(300):
+    draws += [lambda: torch.randn(1, dtype=torch.float64).item(), lambda: torch.rand(624).tolist()]
+    for _ in range(1000):
         captured, plan = generators.capture(), chooser.choices(draws, k=chooser.randrange(3))
+        assert captured == (global_generators() | data_generators(rows)).capture()
         first = [draw() for draw in (*plan, *draws)]
         assert generators.restore(captured) == []
         assert [draw() for draw in (*plan, *draws)] == first

@@ -1,6 +1,7 @@
 """Runs code in a process session of its own, under a watchdog, and signals only what it has started."""
 
 import ctypes
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -101,6 +102,7 @@ class Fork:
         except BaseException:
             outcome = pickle.dumps((False, traceback.format_exc()))
         self._result.write_bytes(outcome)
+        multiprocessing.util._run_finalizers(-100)  # removes the temporary directory, as a normal exit does
 
     def wait(self, timeout=60):
         """Returns the exit status, once the process and all that it started are gone."""

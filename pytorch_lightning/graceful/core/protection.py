@@ -74,8 +74,8 @@ def protect(process: Any, relay: socket.socket, signals: Collection[int]) -> Non
     process._args = tuple(arguments)
     # With a temporary directory of its own, a worker that is killed leaks it, and one that leaves during its first
     # batch removes it while another thread puts a socket in.
-    if os.path.isdir(directory := multiprocessing.util.get_temp_dir()):
-        process._config.setdefault("tempdir", directory)
+    directory = multiprocessing.util.get_temp_dir()
+    process._config["tempdir"] = directory if os.path.isdir(directory) else None
 
 
 # The signal module takes the repr of each handler that it returns, and the user's function may have a slow one.

@@ -1,5 +1,6 @@
 """Signals at seeded random moments. A trial returns how the job ended, and raises if that was wrong."""
 
+import itertools
 import json
 import os
 import random
@@ -25,14 +26,18 @@ EXCEPTIONS = {
 
 
 class Window(Spy):
-    """Says when ``fit`` has begun, and keeps it from returning before the signal has been sent."""
+    """Says when ``fit`` has got to its ``opens_at``-th hook, and keeps it from returning before the signal is sent."""
+
+    def __init__(self, opens_at=0):
+        super().__init__()
+        self.opens_at, self.times, self.exception = opens_at, [], None
 
     def called(self, hook, trainer):
         super().called(hook, trainer)
-        if hook == "setup":
-            Path(f"began-{trainer.global_rank}").write_text(f"{os.getpid()} {time.monotonic()}")
-        elif hook == "teardown":
-            Path("ended").write_text(str(time.monotonic()))
+        if len(self.times) == self.opens_at:
+            Path(f"began-{trainer.global_rank}").write_text(str(os.getpid()))
+        self.times.append(time.monotonic())
+        if hook == "teardown":
             wait_for(Path("sent").exists)
 
     def on_exception(self, trainer, pl_module, exception):
@@ -41,14 +46,13 @@ class Window(Spy):
 
 
 def open_window():
-    for path in [*Path().glob("began-*"), Path("sent"), Path("ended")]:
+    for path in [*Path().glob("began-*"), Path("sent")]:
         path.unlink(missing_ok=True)
 
 
 def began(rank=0):
     path = Path(f"began-{rank}")
-    pid, moment = wait_for(lambda: path.exists() and path.read_text(), 100).split()
-    return int(pid), float(moment)
+    return int(wait_for(lambda: path.exists() and path.read_text(), 100))
 
 
 @dataclass(frozen=True)
@@ -68,18 +72,18 @@ class Job:
             options={"accumulate_grad_batches": 2, "val_check_interval": 5},
         )
 
-    def watched(self):
-        window = Window()
+    def watched(self, opens_at=0):
+        window = Window(opens_at)
         leg = self.recipe(window).run(0, None, lambda place: False)
-        return leg, window.calls, getattr(window, "exception", None)
+        return leg, window
 
 
 @cache
 def undisturbed(job):
     open_window()
     Path("sent").touch()
-    leg, _, _ = Fork(job.watched).result(200)
-    return leg, float(Path("ended").read_text()) - began()[1]
+    leg, window = Fork(job.watched).result(200)
+    return leg, [later - earlier for earlier, later in itertools.pairwise(window.times)]
 
 
 def signal_a_worker(process, signum, chooser):
@@ -94,11 +98,13 @@ def signal_a_worker(process, signum, chooser):
 
 
 def stop_at_random(job, signum, target, chooser, resume=True):
-    whole, seconds = undisturbed(job)
+    whole, gaps = undisturbed(job)
+    # Uniform over the run's time, but counted from the last hook, so that it holds when the machine's load changes.
+    (hook,) = chooser.choices(range(len(gaps)), gaps)
     open_window()
-    process = Fork(job.watched)
+    process = Fork(job.watched, hook)
     began()
-    time.sleep(chooser.uniform(0, seconds))
+    time.sleep(chooser.uniform(0, gaps[hook]))
     worker = signal_a_worker(process, signum, chooser) if target == "worker" else None
     if worker is None:
         process.signal(signum, group=target == "group")
@@ -107,7 +113,8 @@ def stop_at_random(job, signum, target, chooser, resume=True):
             wait_for(lambda: "stopping" in process.printed() or not is_alive(worker), 30)
     was_heard = worker is None or "stopping" in process.printed() or is_alive(worker)
     Path("sent").touch()
-    leg, calls, exception = process.result(200)
+    leg, window = process.result(200)
+    calls, exception = window.calls, window.exception
     assert "Traceback" not in process.output and "Exception ignored" not in process.output, process.output
     assert calls["on_train_end"] == calls["on_train_start"], calls
     if exception is None and not was_heard:
@@ -149,7 +156,7 @@ def ranks_trial(seed):
     job = ranks.start(
         "preloaded", devices=count, workers=chooser.randrange(2), window=True, options={"max_epochs": 999}
     )
-    pid, _ = [began(rank) for rank in range(count)][chooser.randrange(count)]
+    pid = [began(rank) for rank in range(count)][chooser.randrange(count)]
     time.sleep(chooser.uniform(0, 1))
     assert pid > 1 and os.getsid(pid) == job.pid
     os.kill(pid, signum)

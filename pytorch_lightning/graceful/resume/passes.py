@@ -117,6 +117,7 @@ class Pass(Iterator[Any]):
         self._recent: deque[Any] = deque(maxlen=(_MOST_AHEAD if may_run_ahead else 1) if keeps_batches else 0)
         self._held: deque[Any] = deque()
         self._fetched = 0
+        self._only_counts = False
         self._origin = b""
         self._first_fetch: bytes | None = None
         self._reuses_workers = False
@@ -159,7 +160,14 @@ class Pass(Iterator[Any]):
             iterator._next_index = self._indices = _Indices(iterator, skip, self._saved.get("drawn", 0))
 
     def __next__(self) -> Any:
-        batch = self._held.popleft() if self._held else self._fetch()
+        if self._only_counts:
+            batch = next(self.iterator)
+            self._fetched += 1
+        elif self._held:
+            batch = self._held.popleft()
+        else:
+            batch = self._fetch()
+            self._only_counts = not (self._marks_each_batch or self._recent.maxlen)
         self.served += 1
         return batch
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import multiprocessing
 import os
@@ -249,6 +250,18 @@ def test_a_stop_while_waiting_for_a_stuck_worker(recipe):
     Path("closed").unlink()
     assert stopped.checkpoint
     assert_same([stopped, recipe.leg(seed=1, resume=stopped.checkpoint)], whole)
+
+
+@pytest.mark.parametrize("fork", [3, 5, 7], ids=["validation", "training", "later validation"])
+def test_a_stop_while_workers_are_started(fork):
+    def interrupted_run():
+        forks = itertools.count(1)
+        os.register_at_fork(after_in_parent=lambda: next(forks) == fork and signal_self())
+        return recipe.run(0, None, lambda place: False)
+
+    recipe = Recipe(noisy(num_workers=2), noisy(8, num_workers=2), options={"num_sanity_val_steps": 0})
+    stopped = in_new_process(interrupted_run)
+    assert_same([stopped, recipe.leg(seed=1, resume=stopped.checkpoint)], recipe.leg())
 
 
 def test_the_same_trainer_resumes_in_the_same_process():

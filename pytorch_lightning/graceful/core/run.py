@@ -75,7 +75,10 @@ class Run:
     def start_process(self, start: Callable[[Any], None], process: Any) -> None:
         if not is_loader_worker(process):
             return start(process)
-        if self.stop.waited > self.settings.worker_timeout:  # spawning a row of workers can take many seconds
+        # Starting a row of workers takes long, only to stop them again. Within an epoch it is part of fetching a batch.
+        is_within_epoch = self.trainer.training and self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        is_needless = self.trainer.global_step and not is_within_epoch
+        if self.stop.waited > (0 if is_needless else self.settings.worker_timeout):
             self._while_waiting(self.stop.waited, False)
         return self.workers.start(process, lambda: start(process))
 

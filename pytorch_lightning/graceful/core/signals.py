@@ -252,6 +252,9 @@ def _before_fork() -> None:
     _forking.undo = ExitStack()
     for listener in _installed:
         _forking.undo.enter_context(blocked(listener.signals))
+        # A child that was forked in the middle of our message would find its stderr locked for ever.
+        if listener._announcing.acquire(timeout=1):
+            _forking.undo.callback(listener._announcing.release)
 
 
 def _after_fork_in_child() -> None:

@@ -14,7 +14,8 @@ import torch
 
 from .report import Fate, Worker
 
-_LOCK_SECONDS = 0.05
+_LOCK_SECONDS = 0.25
+_FEEDER_SECONDS = 0.05
 _REAP_SECONDS = 2.0  # the kernel needs milliseconds, but a large process on a busy machine may need more
 
 
@@ -79,7 +80,7 @@ def _close_queues(iterators: list[Any]) -> None:
         queue._ignore_epipe = True
         queue._reader.close()
         queue.close()
-    deadline = time.monotonic() + _LOCK_SECONDS
+    deadline = time.monotonic() + _FEEDER_SECONDS
     for queue in queues:
         if queue._thread is not None:
             queue._thread.join(max(0, deadline - time.monotonic()))

@@ -80,12 +80,12 @@ class FollowedLoader:
         if self._restored is not None:
             opened, self._restored = self._restored, None
             return opened
-        if (ending := self._pass()) is not None:
-            self._served_before += ending.served
-        workers, self._workers_to_revive = self._workers_to_revive, None
+        ending, opened = self._pass(), self._new_pass()
         self._passes += 1
-        opened = self._new_pass()
-        return self._follow(self._opening.run(opened, lambda: opened.open(workers)))
+        self._opening.run(opened, lambda: opened.open(self._workers_to_revive))
+        self._workers_to_revive = None
+        self._served_before += 0 if ending is None else ending.served
+        return self._follow(opened)
 
     def begin_epoch(self) -> None:
         if self._restored is None:

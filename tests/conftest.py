@@ -12,7 +12,7 @@ from support.jobs import Fork, JobFailed
 
 WATCHDOG_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 180))
 # Stock Lightning hangs in many of the cases, and the watchdog's limit is then the length of the test.
-STOCK_SECONDS = 15
+STOCK_SECONDS = int(os.environ.get("STOCK_SECONDS", 15))
 
 
 @pytest.fixture(autouse=True)

@@ -81,6 +81,17 @@ def test_a_worker_that_gets_stuck_while_handing_a_batch_over():
     assert fates(trainer) == ["killed"] and last_report(trainer).checkpoint.endswith("step=1.ckpt")
 
 
+def test_index_queues_that_are_full_end_quietly():
+    configure(worker_timeout=0.1)
+    rows = Stuck(first=1, length=10**6)
+    batches = [[0], *(list(range(1, 100_000)) for _ in range(4))]
+    trainer = make_trainer(At("on_train_batch_end", lambda: (rows.await_workers(1), signal_self())))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(Model(), DataLoader(rows, batch_sampler=batches, num_workers=1, prefetch_factor=4))
+    wait_for(lambda: threading.active_count() == 1, 5)
+    assert fates(trainer) == ["killed"] and "Traceback" not in output()
+
+
 class Large(Rows):
     def __init__(self):
         super().__init__(64)

@@ -15,7 +15,7 @@ import torch
 from .report import Fate, Worker
 
 _LOCK_SECONDS = 0.25
-_FEEDER_SECONDS = 0.05
+_FEEDER_SECONDS = 0.2
 _REAP_SECONDS = 2.0  # the kernel needs milliseconds, but a large process on a busy machine may need more
 
 
@@ -73,17 +73,25 @@ def _wait(processes: list[Any], pipes: list[Any], deadline: float) -> None:
 
 
 def _close_queues(iterators: list[Any]) -> None:
-    queues = [queue for iterator in iterators for queue in (iterator._worker_result_queue, *iterator._index_queues)]
-    for queue in queues:
-        queue.cancel_join_thread()
-        # Breaking the pipe frees a feeder thread that is blocked on writing to a dead worker.
-        queue._ignore_epipe = True
-        queue._reader.close()
-        queue.close()
     deadline = time.monotonic() + _FEEDER_SECONDS
-    for queue in queues:
-        if queue._thread is not None:
-            queue._thread.join(max(0, deadline - time.monotonic()))
+    for iterator in iterators:
+        iterator._worker_result_queue.cancel_join_thread()
+        iterator._worker_result_queue.close()
+        for queue in iterator._index_queues:
+            _close_index_queue(queue, deadline)
+
+
+def _close_index_queue(queue: Any, deadline: float) -> None:
+    """Its feeder thread may be blocked on a full pipe to a dead worker, and ends only once that is emptied."""
+    if queue._thread is None or os.name != "posix":
+        queue.close()
+        return
+    # A duplicate, because the feeder closes the original as it ends.
+    with open(os.dup(queue._reader.fileno()), "rb", buffering=0) as pipe:
+        queue.close()
+        while queue._thread.is_alive() and time.monotonic() < deadline:
+            if connection.wait([pipe.fileno()], 0.001) and not pipe.read(1 << 20):
+                break
 
 
 def _remove_shared_memory(processes: list[Any]) -> None:

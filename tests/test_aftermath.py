@@ -43,6 +43,19 @@ def test_the_same_model_and_trainer_work_after_a_cut_validation(action):
     assert last_report(trainer).reason == "finished" and model.calls["on_train_end"] == 2
 
 
+@pytest.mark.fault
+def test_a_loader_that_fails_to_start_causes_no_teardown_error():
+    class Unreadable(torch.utils.data.IterableDataset):
+        __iter__ = raiser(FileNotFoundError())
+
+    trainer = make_trainer()
+    with pytest.raises(FileNotFoundError):
+        trainer.fit(Model(), [loader(num_workers=1), torch.utils.data.DataLoader(Unreadable())])
+    assert {step.outcome for step in last_report(trainer).steps} == {"done"} and not workers()
+    trainer.fit(Model(), loader())
+    assert trainer.global_step == 8
+
+
 def test_a_failure_keeps_the_last_checkpoint_and_runs_a_subclass():
     class Mine(ModelCheckpoint):
         ended = False

@@ -49,6 +49,17 @@ class Recovery:
         for finder in filter(lambda finder: finder._early_exit, finders):
             trainer.callbacks.remove(finder)
 
+    def tear_down_loops(self) -> None:
+        loop = self._trainer._active_loop
+        if loop is None:
+            return
+        # Lightning's teardown asks the loaders for their length, which fails if their first `iter` never finished.
+        fetcher = loop._data_fetcher
+        if fetcher is not None and fetcher._combined_loader is not None and fetcher._combined_loader._iterator is None:
+            fetcher._combined_loader.reset()
+            loop._data_fetcher = None
+        loop.teardown()
+
     def close_progress_bars(self) -> None:
         for bar in self._lightning.callbacks(self._trainer, "ProgressBar"):
             bar.reset_dataloader_idx_tracker()

@@ -69,8 +69,7 @@ class Shutdown:
         trainer = self._trainer
         if id(trainer) not in self._run.closed:
             yield f"{type(trainer.strategy).__name__}.teardown", trainer.strategy.teardown
-            if trainer._active_loop is not None:
-                yield "tear down loops", trainer._active_loop.teardown
+            yield "tear down loops", self._run.recovery.tear_down_loops
             yield "move metrics to the CPU", trainer._logger_connector.teardown
             yield "restore signal handlers", trainer._signal_connector.teardown
         yield "restore trainer", self._run.recovery.restore_trainer

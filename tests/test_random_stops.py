@@ -20,5 +20,10 @@ def test_ten_worker_seeds_that_have_failed(seed):
     assert ten_workers_trial(seed)
 
 
+@pytest.mark.parametrize("seed", [468])
+def test_soak_seeds_that_have_failed(seed):
+    assert soak_trial(seed)
+
+
 def test_stops_on_random_ranks():
     assert {ranks_trial(seed) for seed in range(6)} - {"before the first step"}

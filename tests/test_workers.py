@@ -14,7 +14,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from support.jobs import Fork, output, own_group, signal_child, signal_group, wait_for
+from support.jobs import Fork, members, output, own_group, signal_child, signal_group, wait_for
 from support.training import At, Model, Rows, Stream, loader, make_trainer, workers
 
 
@@ -87,6 +87,20 @@ def test_a_sigint_to_a_worker_that_is_still_starting(method):
     context = multiprocessing.get_context(method)
     with context.Pool(1) as pool:
         assert pool.apply(signal.pthread_sigmask, (signal.SIG_BLOCK, [])) == set()
+
+
+class SlowToUnpickle(Rows):
+    def __setstate__(self, state):
+        Path("worker").write_text(str(os.getpid()))
+        signal_group(signal.SIGTERM)
+        time.sleep(600)
+
+
+def test_a_starting_worker_is_ended_although_its_fork_server_has_died():
+    data = DataLoader(SlowToUnpickle(), num_workers=1, multiprocessing_context="forkserver")
+    with pytest.raises(SystemExit):
+        make_trainer().fit(Model(), data)
+    wait_for(lambda: int(Path("worker").read_text()) not in [process.pid for process in members(os.getpid())], 10)
 
 
 def reset_handler(handler, worker_id):

@@ -4,6 +4,7 @@ This takes the place of torch's own shutdown, which waits for the workers one by
 """
 
 import os
+import signal
 import time
 from contextlib import suppress
 from multiprocessing import connection
@@ -35,10 +36,20 @@ def stop_workers(iterators: list[Any], timeout: float) -> list[Worker]:
         for process in filter(lambda process: process.is_alive(), processes):
             process.kill()
             fates[process] = "killed"
+        fates.update({process: "killed" for process in processes if _kill_if_orphaned(process)})
         _wait(processes, [], time.monotonic() + _REAP_SECONDS)
         _close_queues(iterators)
         _remove_shared_memory(processes)
     return [Worker(process.pid, fate) for process, fate in fates.items()]
+
+
+def _kill_if_orphaned(process: Any) -> bool:
+    """SIGTERM to the group ends the fork server, and Python then reports its living children as dead, with 255."""
+    with suppress(OSError):
+        if process.exitcode == 255 and os.name == "posix" and os.getpgid(process.pid) == os.getpgrp():
+            os.kill(process.pid, signal.SIGKILL)
+            return True
+    return False
 
 
 def _stop_pin_thread(iterator: Any, deadline: float) -> bool:

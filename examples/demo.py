@@ -17,7 +17,7 @@ def train(directory: Path, is_patched: bool, is_stopped: bool = False) -> tuple[
     with tempfile.TemporaryFile("w+") as log:
         job = subprocess.Popen(
             [sys.executable, TRAIN, directory],
-            env=os.environ | {"PL_GRACEFUL": str(int(is_patched))},
+            env=os.environ | {"PL_GRACEFUL": str(int(is_patched)), "OMP_NUM_THREADS": "1"},
             stdout=log,
             stderr=log,
             start_new_session=True,

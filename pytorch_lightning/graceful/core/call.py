@@ -20,7 +20,7 @@ def _call_and_handle_interrupt(run: Run, trainer_fn: Callable[..., Any], *args: 
                 Shutdown(run, error).perform()
                 raise
         if run.stop.signum is not None:  # it came while the handlers were being put back
-            run.trainer.state.status = run.lightning.get(".trainer.states:TrainerStatus.INTERRUPTED")
+            run.set_status("interrupted")
             store_report(run.trainer, make_report(run, late := run.stop.exception()))
             raise late
         store_report(run.trainer, make_report(run))
@@ -66,5 +66,6 @@ def _let_tuner_exit(run: Run, trainer_fn: Callable[..., Any], *args: Any, **kwar
         pass
     get(".trainer.call:_call_teardown_hook")(trainer)
     trainer._teardown()
-    trainer.state.status, trainer.state.stage = get(".trainer.states:TrainerStatus.FINISHED"), None
+    run.set_status("finished")
+    trainer.state.stage = None
     return None

@@ -12,16 +12,14 @@ from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 from .console import announce, is_notebook_kernel, last_words, surviving_closed_output
 from .hooks import Hooks, NamedStep
 from .namespace import Namespace
+from .process import die_by
 from .protection import is_loader_worker
 from .recovery import Recovery
 from .report import Report
 from .settings import Settings
-from .signals import STOP_SIGNALS, Listener, die_by
+from .signals import STOP_SIGNALS, Listener
 from .stop import Phase, Stop
 from .workers import Workers
-
-Position = tuple[int, float]
-"""Counts the safe points of training, each evaluation as one; then the batches inside that evaluation."""
 
 
 class Keeper(Protocol):
@@ -33,7 +31,7 @@ class Keeper(Protocol):
 
 
 class Run:
-    """A run of a single process. The methods under "Other ranks" are where a run with several differs."""
+    """A run of a single process. One with several ranks overrides the safe points, and the last methods here."""
 
     def __init__(
         self, trainer: Any, lightning: Namespace, settings: Settings, signals: Collection[int] = STOP_SIGNALS
@@ -50,7 +48,6 @@ class Run:
         self.recovery = Recovery(trainer, lightning)
         self.keeper: Keeper | None = None
         self.publish: Callable[[Report], None] | None = None
-        self.position: Position = (0, 0)
         self.has_stopped_safely = False
         self.is_restored = False
         self.is_tuning = False
@@ -72,15 +69,8 @@ class Run:
         self.raise_if_urgent()
         return trainer_fn(*args, **kwargs)
 
-    def start_process(self, start: Callable[[Any], None], process: Any) -> None:
-        if not is_loader_worker(process):
-            return start(process)
-        # Starting a row of workers takes long, only to stop them again. Within an epoch it is part of fetching a batch.
-        is_within_epoch = self.trainer.training and self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        is_needless = self.trainer.global_step and not is_within_epoch
-        if self.stop.waited > (0 if is_needless else self.settings.worker_timeout):
-            self._while_waiting(self.stop.waited, False)
-        return self.workers.start(process, lambda: start(process))
+    def set_status(self, status: str) -> None:
+        self.trainer.state.status = self.lightning.get(".trainer.states:TrainerStatus")(status)
 
     def raise_if_urgent(self) -> None:
         if self.stop.is_urgent:
@@ -90,6 +80,8 @@ class Run:
         """From here on there is state to protect."""
         self.stop.phase = Phase.WORKING
 
+    # Safe points
+
     @property
     def is_between_hooks(self) -> bool:
         """Loops and loaders that a hook drives by itself have no safe points. The Tuner's do: it undoes their work."""
@@ -97,13 +89,12 @@ class Run:
 
     def training_point(self) -> None:
         """Before an epoch, a training batch or an evaluation."""
-        self.position = (self.position[0] + 1, 0)
-        if self.is_stop_due():
+        if self.stop.signum is not None:
             self.stop_safely()
 
     def batch_point(self, epoch_loop: Any) -> None:
-        if not self.is_accumulating(epoch_loop):
-            self.training_point()
+        if self.stop.signum is not None and not self.is_accumulating(epoch_loop):
+            self.stop_safely()
 
     def enter_evaluation(self, loop: Any) -> None:
         if self.is_between_hooks:
@@ -115,14 +106,12 @@ class Run:
             self.recovery.leave_evaluation()
 
     def evaluated_batch(self, loop: Any) -> None:
-        if not loop.batch_progress.is_last_batch:  # an evaluation that is complete is worth its end
-            self.evaluation_point(self.position[1] + 1)
+        if self.stop.signum is not None and self.is_within_evaluation(loop):
+            self.stop_safely()
 
-    def evaluation_point(self, batches: float) -> None:
-        if self.is_between_hooks:
-            self.position = (self.position[0], batches)
-            if self.is_stop_due():
-                self.stop_safely()
+    def is_within_evaluation(self, loop: Any) -> bool:
+        """An evaluation that is complete is worth its end."""
+        return self.is_between_hooks and not loop.batch_progress.is_last_batch
 
     def is_accumulating(self, epoch_loop: Any) -> bool:
         return bool(epoch_loop.batch_progress.current.ready % self.trainer.accumulate_grad_batches)
@@ -131,6 +120,24 @@ class Run:
         self.stop.phase = Phase.SHIELDED
         self.has_stopped_safely = not self.is_tuning
         raise self.stop.exception()
+
+    # Waiting for workers, or for the main thread
+
+    def start_process(self, start: Callable[[Any], None], process: Any) -> None:
+        if not is_loader_worker(process):
+            return start(process)
+        if self._is_start_in_vain():
+            self._while_waiting(self.stop.waited, False)
+        return self.workers.start(process, lambda: start(process))
+
+    def _is_start_in_vain(self) -> bool:
+        """Starting a row of workers takes long, only to stop them again."""
+        if self.stop.signum is None:
+            return False
+        # Within an epoch, or before the first step, it is part of fetching a batch and gets a slow worker's time.
+        is_within_epoch = self.trainer.training and self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        is_fetching = is_within_epoch or not self.trainer.global_step
+        return not is_fetching or self.stop.waited > self.settings.worker_timeout
 
     def _while_waiting(self, seconds: float, is_hopeless: bool) -> None:
         if self.stop.ending:
@@ -163,9 +170,6 @@ class Run:
     # Other ranks
 
     can_stop_alone = True
-
-    def is_stop_due(self) -> bool:
-        return self.stop.signum is not None
 
     def finish(self) -> None:
         """The work is done. A request that came after the last safe point is raised here."""

@@ -47,7 +47,7 @@ class Shutdown:
 
     def _mark_interrupted(self) -> None:
         run = self._run
-        self._trainer.state.status = run.lightning.get(".trainer.states:TrainerStatus.INTERRUPTED")
+        run.set_status("interrupted")
         if run.stop.signum == signal.SIGTERM:
             self._trainer._signal_connector.received_sigterm = True
         run.workers.silence()

@@ -4,7 +4,6 @@ Python runs a handler only when the main thread is between two bytecodes, which 
 byte at once, so a thread reads that too. Each byte is read by exactly one of the two, so no press counts twice.
 """
 
-import ctypes
 import os
 import selectors
 import signal
@@ -13,13 +12,13 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from .console import announce
+from .process import CAN_BLOCK, blocked, die_by, is_main_thread
 from .stop import Stop
 
 STOP_SIGNALS = tuple(int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
-CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 _WAKE = b"\0"
 
 
@@ -210,36 +209,6 @@ def _pending(reader: socket.socket) -> bytes:
         return reader.recv(4096)
     except OSError:
         return b""
-
-
-def is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-@contextmanager
-def blocked(signals: Collection[int]) -> Iterator[None]:
-    """Hold signals back from this thread, and so from a process that it starts."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if CAN_BLOCK else ()
-    try:
-        yield
-    finally:
-        if CAN_BLOCK:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def unblock(signals: Collection[int]) -> None:
-    if CAN_BLOCK:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
-
-
-def die_by(signum: int) -> NoReturn:
-    """End the process from any thread, in the way that a shell takes for a death by this signal."""
-    if signum == signal.SIGINT and os.name == "posix":
-        # signal.signal works on the main thread only.
-        ctypes.CDLL(None).signal(int(signum), None)
-        unblock([signum])
-        signal.raise_signal(signum)
-    os._exit(128 + signum)
 
 
 # Handlers belong to the process, so at-fork hooks find the listener that installed them here, not in a run.

@@ -15,6 +15,8 @@ import torch
 
 from .report import Fate, Worker
 
+# Python reports this exit code for every child of a fork server that has died, even for a living one.
+FORK_SERVER_GONE = 255
 _LOCK_SECONDS = 0.25
 _FEEDER_SECONDS = 0.2
 _REAP_SECONDS = 2.0  # the kernel needs milliseconds, but a large process on a busy machine may need more
@@ -44,9 +46,9 @@ def stop_workers(iterators: list[Any], timeout: float) -> list[Worker]:
 
 
 def _kill_if_orphaned(process: Any) -> bool:
-    """SIGTERM to the group ends the fork server, and Python then reports its living children as dead, with 255."""
+    """SIGTERM to the group ends the fork server, and Python then refuses to kill its children."""
     with suppress(OSError):
-        if process.exitcode == 255 and os.name == "posix" and os.getpgid(process.pid) == os.getpgrp():
+        if process.exitcode == FORK_SERVER_GONE and os.name == "posix" and os.getpgid(process.pid) == os.getpgrp():
             os.kill(process.pid, signal.SIGKILL)
             return True
     return False

@@ -1,4 +1,4 @@
-"""Watches the DataLoader workers of one run from the main process."""
+"""Starts and waits for the DataLoader workers of one run, in such a way that a stop is never held up."""
 
 import math
 import signal
@@ -8,22 +8,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from multiprocessing import connection
-from types import FrameType
 from typing import Any
 
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
 
+from .process import is_main_thread
 from .protection import protect, start_with_signals_blocked
 from .report import Worker
-from .signals import Listener, is_main_thread
+from .signals import Listener
 from .stop import Phase, Stop
+from .worker_deaths import Deaths
 from .worker_shutdown import stop_workers
 
 _SLICE_SECONDS = 0.05
 _WEDGED_SECONDS = 0.25
-# A lost connection to a dying worker can be noticed before its death is.
-_DEATH_LAG_SECONDS = 0.2
 
 
 class Workers:
@@ -36,7 +34,8 @@ class Workers:
         self._listener = listener
         self._timeout = timeout
         self._while_waiting = while_waiting
-        self._thread = threading.current_thread()
+        self._thread = threading.get_ident()
+        self._deaths = Deaths(stop, listener, self._processes)
         # Weak, because torch stops an iterator's workers when the iterator is dropped.
         self._loaders: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
         self._started: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -109,7 +108,7 @@ class Workers:
     def _try_get_data(self, reference: "weakref.ref[Any]", timeout: float = MP_STATUS_CHECK_INTERVAL) -> Any:
         """torch's wait for a batch, cut into slices between which a stop is noticed."""
         iterator: Any = reference()
-        waited, is_ours = 0.0, threading.current_thread() is self._thread
+        waited, is_ours = 0.0, threading.get_ident() == self._thread
         while True:
             if is_ours:
                 self._slice_began = time.monotonic()
@@ -133,7 +132,11 @@ class Workers:
         """A worker that gets stuck while it hands a batch over blocks the main thread where no timeout applies."""
         if not self._is_wedged and time.monotonic() - self._slice_began > _WEDGED_SECONDS:
             self._is_wedged = True
-            signal.pthread_kill(self._thread.ident or 0, signal.SIGCHLD)  # ours to handle, and never a press
+            signal.pthread_kill(self._thread, signal.SIGCHLD)  # ours to handle, and never a press
+
+    def _leave_if_wedged(self) -> None:
+        if self._is_wedged and self._slice_began != math.inf:
+            self._while_waiting(math.inf, False)
 
     def _join(self, reference: "weakref.ref[Any]", timeout: float | None = None) -> None:
         """torch's wait for a worker at the end of an epoch, which a stop cuts down to our deadline."""
@@ -144,51 +147,14 @@ class Workers:
         type(process).join(process, 0 if process.exitcode is not None else 0.01)
 
     def _stop_if_signalled(self, error: Exception) -> None:
-        if isinstance(error, OSError | EOFError):
-            connection.wait([process.sentinel for process in self._processes()], _DEATH_LAG_SECONDS)
-        # 1 is a death during start-up, and 255 is what Python reports when the fork server itself is gone.
-        if threading.current_thread() is self._thread and self._blame_signal(error, innocent_codes={0, 1, 255}):
+        self._deaths.await_death(error)
+        if threading.get_ident() == self._thread and self._deaths.is_from_signal(error):
             self._while_waiting(math.inf, True)
 
-    def _blame_signal(self, error: Exception, innocent_codes: set[int]) -> bool:
-        """Whether workers died of a stop signal. Only a recorded signal or a death by SIGINT proves that."""
-        self._listener.read()
-        codes = {process.exitcode for process in self._processes()} - {None}
-        if codes - innocent_codes - {-signum for signum in self._listener.signals}:
-            return False
-        if -signal.SIGINT in codes:
-            self._stop.hear(signal.SIGINT)
-        if self._stop.signum is None:
-            return False
-        self._stop.cause = self._stop.cause or error
-        return True
-
     def _take_sigchld(self) -> None:
-        """Stand in front of torch's SIGCHLD handler, which raises wherever the main thread happens to be."""
         if self._has_sigchld or not is_main_thread() or not hasattr(signal, "SIGCHLD"):
             return
         self._has_sigchld = True
-        before, was_set = signal.getsignal(signal.SIGCHLD), signal_handling._SIGCHLD_handler_set
-        # Stock Lightning removes the handler behind torch's back, so torch's own flag cannot be trusted.
-        signal_handling._SIGCHLD_handler_set = False
-        signal_handling._set_SIGCHLD_handler()
-        torch_handler: Any = signal.getsignal(signal.SIGCHLD)
-
-        def handler(signum: int, frame: FrameType | None) -> None:
-            if self._is_wedged and self._slice_began != math.inf:
-                self._while_waiting(math.inf, False)
-            try:
-                torch_handler(signum, frame)
-            except RuntimeError as error:
-                if not self._stop.ending and not self._blame_signal(error, innocent_codes={0}):
-                    raise
-
-        def restore() -> None:
-            if signal.getsignal(signal.SIGCHLD) is handler:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)
-                signal_handling._SIGCHLD_handler_set = was_set
-
-        signal.signal(signal.SIGCHLD, handler)
-        self._undo.callback(restore)
+        self._undo.enter_context(self._deaths.handling_sigchld(first=self._leave_if_wedged))
         self._listener.while_stopping.append(self._unwedge)
         self._undo.callback(self._listener.while_stopping.remove, self._unwedge)

@@ -1,6 +1,5 @@
 """Wrappers that give Lightning's loops their safe points, and tell the run how far a normal end has got."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -49,13 +48,6 @@ def run_evaluation(run: Run, original: Original, loop: Any) -> Any:
 def evaluate_batch(run: Run, original: Original, loop: Any, *args: Any) -> None:
     original(loop, *args)
     run.evaluated_batch(loop)
-
-
-def end_evaluation(run: Run, original: Original, loop: Any) -> Any:
-    """With uneven data, this is the one safe point that every rank reaches before the epoch's collectives."""
-    if not run.can_stop_alone:
-        run.evaluation_point(math.inf)
-    return original(loop)
 
 
 def skip(run: Run, original: Original, *args: Any) -> None:

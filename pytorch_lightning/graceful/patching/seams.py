@@ -86,8 +86,8 @@ LIGHTNING_SEAMS = (
         _on_ranks(RankRun.observe_children),
     ),
     Seam(f"{_EPOCH}._broadcast_sigterm_tensor", "self", loops.skip, is_optional=True),
-    Seam(f"{_EVALUATION}.on_run_end", "self", loops.end_evaluation),
-    Seam(f"{_PREDICTION}.on_run_end", "self", loops.end_evaluation),
+    Seam(f"{_EVALUATION}.on_run_end", "self", _on_ranks(RankRun.end_evaluation)),
+    Seam(f"{_PREDICTION}.on_run_end", "self", _on_ranks(RankRun.end_evaluation)),
 )
 
 # Both of Lightning's namespaces share these, so they are patched once.

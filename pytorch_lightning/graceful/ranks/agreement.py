@@ -13,8 +13,10 @@ import threading
 import time
 from dataclasses import asdict, dataclass
 
-from ..core.run import Position
 from .board import Board
+
+Position = tuple[int, float]
+"""Counts the safe points of training, each evaluation as one; then the batches inside that evaluation."""
 
 END: Position = (2**62, 0)
 # Ranks that run into the same error get this long to do so, since their process group is then still good.

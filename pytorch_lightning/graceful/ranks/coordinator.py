@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ..core.console import last_words
+from ..core.process import die_by
 from ..core.run import Run
-from ..core.signals import die_by
 from .agreement import Agreement, Failure
 from .board import Board, group_stores
 from .children import CHILDREN, describe_exit

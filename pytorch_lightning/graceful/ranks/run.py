@@ -1,5 +1,6 @@
 """A run on one of several ranks."""
 
+import math
 import signal
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -10,12 +11,12 @@ import torch.distributed as dist
 
 from ..core.console import announce
 from ..core.namespace import Namespace
+from ..core.process import unblock
 from ..core.report import describe
 from ..core.run import Run
 from ..core.settings import Settings
-from ..core.signals import unblock
 from ..core.stop import Phase
-from .agreement import END, Agreement, Failure
+from .agreement import END, Agreement, Failure, Position
 from .children import CHILDREN
 from .coordinator import Coordinator
 from .errors import RankFailedError
@@ -38,6 +39,7 @@ class RankRun(Run):
         self._is_spawned = launcher_news is not None
         self._coordinator = Coordinator(self, launcher_news)
         self._agreement: Agreement | None = None
+        self._position: Position = (0, 0)
         self.stop.on_news = self._coordinator.wake
 
     @property
@@ -74,19 +76,43 @@ class RankRun(Run):
         self.raise_if_urgent()
         original(data_connector)
 
-    def is_stop_due(self) -> bool:
+    # A rank counts every safe point, since a request may have reached only the others so far.
+
+    def training_point(self) -> None:
+        self._reach((self._position[0] + 1, 0))
+
+    def batch_point(self, epoch_loop: Any) -> None:
+        if not self.is_accumulating(epoch_loop):
+            self.training_point()
+
+    def evaluated_batch(self, loop: Any) -> None:
+        if self.is_within_evaluation(loop):
+            self._reach((self._position[0], self._position[1] + 1))
+
+    def end_evaluation(self, original: Callable[[Any], Any], loop: Any) -> Any:
+        """With uneven data, this is the one safe point that every rank reaches before the epoch's collectives."""
+        if self.is_between_hooks:
+            self._reach((self._position[0], math.inf))
+        return original(loop)
+
+    def _reach(self, position: Position) -> None:
+        self._position = position
+        if self._is_stop_due():
+            self.stop_safely()
+
+    def _is_stop_due(self) -> bool:
         agreement = self._agreement
         assert agreement is not None
         # In this order, the coordinator never votes for a point that this thread then passes unseen.
-        before, agreement.passed = agreement.passed, self.position
+        before, agreement.passed = agreement.passed, self._position
         if self.stop.signum is None and self._coordinator.verdict is None:
             return False
         with agreement.voting:
             if not agreement.board.has_voted("position"):
                 agreement.passed = before
         target = self._await_decision(agreement)
-        agreement.passed = self.position
-        return self.position > target
+        agreement.passed = self._position
+        return self._position > target
 
     def finish(self) -> None:
         agreement = self._agreement
@@ -97,7 +123,7 @@ class RankRun(Run):
         if agreement.signum is not None:
             self.stop_safely()
 
-    def _await_decision(self, agreement: Agreement) -> tuple[int, float]:
+    def _await_decision(self, agreement: Agreement) -> Position:
         self._coordinator.wait_until(lambda: agreement.target is not None or self._coordinator.verdict is not None)
         self.raise_if_abandoned()
         assert agreement.target is not None

@@ -137,10 +137,8 @@ class LauncherRun(Run):
 
     def _mark_interrupted(self, report: Report, error: BaseException) -> None:
         trainer = self.trainer
-        trainer.state.status, trainer.state.stage = (
-            self.lightning.get(".trainer.states:TrainerStatus.INTERRUPTED"),
-            None,
-        )
+        self.set_status("interrupted")
+        trainer.state.stage = None
         own = make_report(self, error)
         report = replace(report, reason=own.reason, exception=own.exception, signal=report.signal or own.signal)
         store_report(trainer, report)

@@ -4,19 +4,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .passes import (
-    WORKERS_LOST,
-    EndedIterator,
-    Pass,
-    is_torchdata,
-    kind_of,
-    persistent_iterator,
-    worker_count,
-    worker_states_of,
-)
+from .kinds import EndedIterator, is_torchdata, kind_of, persistent_iterator, worker_count
+from .passes import WORKERS_LOST, Pass
 from .randomness import data_generators, global_generators
 from .stored import State
-from .worker_states import StateLost
+from .worker_states import StateLost, worker_states_of
 
 Later = Callable[[list[str]], State]
 """Finishes a bookmark at the stop, adding to the reasons why the resume will not be exact."""

@@ -9,70 +9,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from copy import copy
-from typing import Any, Literal
+from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
+from .kinds import is_replayed_by_torchdata, kind_of, persistent_iterator, worker_count
 from .randomness import Generators
 from .stored import State, fingerprint, is_plain
-from .worker_states import StateLost, WorkerStates
+from .worker_states import StateLost, WorkerStates, worker_states_of
 
-Kind = Literal["indexed", "stateful", "replayed"]
 # Lightning prefetches one batch, and a stop can fall between two loaders' parts of the next.
 _MOST_AHEAD = 2
 WORKERS_LOST = "the random state of a loader's workers could not be saved"
 
 
-def kind_of(loader: object) -> Kind:
-    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-        return "stateful"
-    if isinstance(loader, DataLoader) and is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset):
-        return "indexed"
-    return "replayed"
-
-
-def is_plain_loader(loader: object) -> bool:
-    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
-
-
-def is_torchdata(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and hasattr(loader, "next_iter_state")
-
-
-def worker_count(loader: Any) -> int:
-    return int(loader.num_workers) if is_plain_loader(loader) or is_torchdata(loader) else 0
-
-
-def persistent_iterator(loader: Any) -> Any:
-    iterator = loader._iterator if worker_count(loader) and loader.persistent_workers else None
-    return None if isinstance(iterator, EndedIterator) else iterator
-
-
-def worker_states_of(iterator: object) -> WorkerStates:
-    states: WorkerStates | None = getattr(iterator, "_graceful_worker_states", None)
-    if states is None:
-        raise StateLost
-    return states
-
-
-class EndedIterator:
-    """Holds the place of a StatefulDataLoader's last iterator until the next epoch.
-
-    Without one, the loader would start a pass, and draw random numbers, as soon as a checkpoint asks for its state.
-    """
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-
-    def state_dict(self) -> State:
-        return self._state
-
-    def _reset(self, loader: Any) -> None:
-        loader._iterator = loader._get_iterator()
-
-
 class _Indices:
-    """Takes the place of an iterator's ``_next_index``, to skip ahead without loading and to notice another order."""
+    """``draw`` replaces an iterator's ``_next_index``, to skip ahead without loading and to notice another order."""
 
     def __init__(self, iterator: Any, skip: int, check_at: int) -> None:
         self._iterator = weakref.proxy(iterator)
@@ -82,7 +32,7 @@ class _Indices:
         self.last: object = None
         self.checked: int | None = None
 
-    def __call__(self) -> object:
+    def draw(self) -> object:
         if self._skip:
             self.skip_ahead()
         self.last = next(self._iterator._sampler_iter)
@@ -98,7 +48,7 @@ class _Indices:
                 next(self._iterator._worker_queue_idx_cycle)
         with suppress(StopIteration):
             for _ in range(skip):
-                self()
+                self.draw()
 
 
 class Pass(Iterator[Any]):
@@ -157,7 +107,8 @@ class Pass(Iterator[Any]):
     def _take_indices(self, iterator: Any) -> None:
         if self.kind == "indexed":
             skip = self._saved.get("fetched", 0) - self._saved.get("ahead", 0)
-            iterator._next_index = self._indices = _Indices(iterator, skip, self._saved.get("drawn", 0))
+            self._indices = _Indices(iterator, skip, self._saved.get("drawn", 0))
+            iterator._next_index = self._indices.draw
 
     def __next__(self) -> Any:
         if self._only_counts:
@@ -215,7 +166,7 @@ class Pass(Iterator[Any]):
         if not getattr(self.loader, "in_order", True):
             notes.append("a loader has in_order=False")
         # A replay makes the workers go through the whole pass again, as torchdata does where the data has no state.
-        is_replayed = self.kind == "replayed" or _is_replayed_by_torchdata(self.iterator)
+        is_replayed = self.kind == "replayed" or is_replayed_by_torchdata(self.iterator)
         task = 0 if is_replayed else self.iterator._rcvd_idx - (ahead if self.kind == "indexed" else 0)
         try:
             return {"base_seed": self.iterator._base_seed, "workers": worker_states_of(self.iterator).before(task)}
@@ -266,14 +217,3 @@ class Pass(Iterator[Any]):
                 notes.append("a sampler gave another order; it may keep state, or draw while the model trains")
         elif not self._recent or fingerprint(self._recent[-1]) != saved["check"]:
             notes.append("an iterable gave other batches when it was replayed")
-
-
-def _is_replayed_by_torchdata(iterator: Any) -> bool:
-    snapshots = getattr(iterator, "_snapshot", {}).get("_worker_snapshots", {}).values()
-    return any(
-        state["fetcher_state"] is not None
-        and state["fetcher_state"]["dataset_iter_state"] is None
-        and state["dataset_state"] is None
-        for state in snapshots
-        if state is not None
-    )

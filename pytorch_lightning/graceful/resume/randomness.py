@@ -14,9 +14,19 @@ import torch
 _ENTRY = struct.Struct("<HI")
 _PYTHON_STATE = struct.Struct("<625Id")
 _MERSENNE_BYTES = 625 * 4
+_STAMP_BYTES = 9 * 4
 # Attributes through which loaders, samplers and datasets wrap each other, and those that they derive an order from.
 _PARTS = ("batch_sampler", "sampler", "dataset", "datasets")
 _COUNTERS = ("seed", "_seed", "epoch", "_epoch", "current_epoch")
+
+
+# Workers record their state after every batch, so these classes read memory where the official way is slow: it takes
+# 15 us for a tensor's bytes, 20 us for Python's state and 60 us for NumPy's. A Mersenne Twister changes either its
+# position or all of its words, so the position and the words next to it, the stamp, tell whether to ask again.
+
+
+def _view(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
 
 
 class _Torch:
@@ -24,7 +34,9 @@ class _Torch:
         self._generator = generator
 
     def get(self) -> bytes:
-        return self._generator.get_state().numpy().tobytes()
+        state = self._generator.get_state()
+        copied: bytes = _view(state.data_ptr(), state.nbytes).raw
+        return copied
 
     def set(self, state: bytes) -> None:
         self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -37,26 +49,17 @@ class _Device:
         self._device = device
 
     def get_state(self) -> Any:
-        return getattr(torch, self._device.type).get_rng_state(self._device)
+        return getattr(torch, self._device.type).get_rng_state(self._device).cpu().contiguous()
 
     def set_state(self, state: torch.Tensor) -> None:
         getattr(torch, self._device.type).set_rng_state(state, self._device)
-
-
-# Workers record their state after every batch. Asking Python for it takes 20 us and NumPy 60 us, so the next two
-# classes first look at the generator's raw memory, and ask only if that has changed.
-
-
-def _view(address: int, size: int) -> Any:
-    return (ctypes.c_char * size).from_address(address)
 
 
 class _Python:
     def __init__(self, generator: random.Random) -> None:
         self._generator = generator
         self._last: tuple[object, bytes] = (None, b"")
-        header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-        self._memory = _view(id(generator) + header, size - header)  # torch runs on CPython only
+        self._memory = _view(id(generator) + object.__basicsize__, _STAMP_BYTES)  # torch runs on CPython only
 
     def get(self) -> bytes:
         generator: Any = self._generator
@@ -81,10 +84,9 @@ class _NumPy:
 
     def get(self) -> bytes:
         if (bits := self._generator._bit_generator) is not self._bits:
-            self._bits = bits
-            self._memory = (
-                _view(bits.ctypes.state_address, _MERSENNE_BYTES) if type(bits) is np.random.MT19937 else None
-            )
+            self._bits, self._memory = bits, None
+            if type(bits) is np.random.MT19937:  # its position comes after its words
+                self._memory = _view(bits.ctypes.state_address + _MERSENNE_BYTES - _STAMP_BYTES, _STAMP_BYTES)
         is_mersenne = self._memory is not None
         stamp = self._memory.raw if is_mersenne else None
         if stamp is None or stamp != self._last[0]:
@@ -128,16 +130,21 @@ class Generators:
 
     def __init__(self, sources: dict[str, _Source]) -> None:
         self._sources = {name.encode(): source for name, source in sources.items()}
+        self._states: list[bytes] = []
+        self._captured = b""
 
     def __or__(self, other: "Generators") -> "Generators":
         return Generators({name.decode(): source for name, source in (self._sources | other._sources).items()})
 
     def capture(self) -> bytes:
-        parts: list[bytes] = []
-        for name, source in self._sources.items():
-            state = source.get()
-            parts += (_ENTRY.pack(len(name), len(state)), name, state)
-        return b"".join(parts)
+        """Returns the very same object as the last time if nothing was drawn since."""
+        states = [source.get() for source in self._sources.values()]
+        if states != self._states:
+            parts: list[bytes] = []
+            for name, state in zip(self._sources, states, strict=True):
+                parts += (_ENTRY.pack(len(name), len(state)), name, state)
+            self._states, self._captured = states, b"".join(parts)
+        return self._captured
 
     def restore(self, captured: bytes) -> list[str]:
         """Returns the names of the generators that were captured but are not here."""

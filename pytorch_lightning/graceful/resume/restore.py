@@ -63,9 +63,8 @@ class Restore:
             *(epoch_loop.automatic_optimization.optim_progress, epoch_loop.val_loop.batch_progress),
         )
         self._progress = [(counter, counter.state_dict()) for counter in counters]
-        if (
-            self._saved["global_seed"] is not None
-        ):  # Lightning seeds the DistributedSampler of a reloaded loader with it
+        # Lightning seeds the DistributedSampler of a reloaded loader with it.
+        if self._saved["global_seed"] is not None:
             os.environ["PL_GLOBAL_SEED"] = self._saved["global_seed"]
 
     def before_epoch(self) -> None:

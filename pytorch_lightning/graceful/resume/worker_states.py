@@ -1,7 +1,7 @@
 """Knows each worker's random state as of the last batch that training has used.
 
-Workers run ahead of training, and a stuck one cannot be asked. So after every batch a worker copies its state into a
-small ring in shared memory, from which the main process picks the right entry at a stop.
+Workers run ahead of training, and a stuck one cannot be asked. So after every batch that has changed its state, a
+worker copies it into a small ring in shared memory, from which the main process picks the right entry at a stop.
 """
 
 import struct
@@ -18,6 +18,7 @@ from ..core.protection import INIT_FN, RESULT_QUEUE
 from .randomness import data_generators, global_generators
 
 _NUMBER = struct.Struct("<q")
+_PASSES_AT, _LAST_TASK_AT, _ENTRIES_AT = 0, _NUMBER.size, 2 * _NUMBER.size
 _HEADER = struct.Struct("<qqq")  # the entry's serial number (0: empty), its task, its size (-1: too large)
 _SPARE_BYTES = 24_000  # the global generators, and some that a `worker_init_fn` may add
 _BEYOND_ALL_TASKS = 2**62
@@ -29,48 +30,52 @@ class StateLost(Exception):
 
 @dataclass
 class _Ring:
-    """One worker's part of the memory: its count of passes, the entry for the start of the pass, and later entries."""
+    """One worker's part of the memory: two counts, the entry for the start of the pass, and later entries."""
 
     memory: torch.Tensor
     slot_size: int
 
     def __post_init__(self) -> None:
         self._view = self.memory.numpy().data
-        self._offsets = range(_NUMBER.size, len(self._view), self.slot_size)
+        self._offsets = range(_ENTRIES_AT, len(self._view), self.slot_size)
         self._written = 0
+        self._latest = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Ring, (self.memory, self.slot_size)
 
     @property
     def passes(self) -> int:
-        return int(_NUMBER.unpack_from(self._view)[0])
+        return int(_NUMBER.unpack_from(self._view, _PASSES_AT)[0])
+
+    @property
+    def last_task(self) -> int:
+        return int(_NUMBER.unpack_from(self._view, _LAST_TASK_AT)[0]) if self.passes else -1
 
     def begin_pass(self, state: bytes) -> None:
         for offset in self._offsets[1:]:
             _NUMBER.pack_into(self._view, offset, 0)
         self._written = 0
         self._write(self._offsets[0], -1, state)
-        _NUMBER.pack_into(self._view, 0, self.passes + 1)
+        _NUMBER.pack_into(self._view, _LAST_TASK_AT, -1)
+        _NUMBER.pack_into(self._view, _PASSES_AT, self.passes + 1)
 
     def add(self, task: int, state: bytes) -> None:
-        self._write(self._offsets[1 + self._written % (len(self._offsets) - 1)], task, state)
+        if state is not self._latest:
+            self._write(self._offsets[1 + self._written % (len(self._offsets) - 1)], task, state)
+        _NUMBER.pack_into(self._view, _LAST_TASK_AT, task)
 
     def _write(self, offset: int, task: int, state: bytes) -> None:
         fits = len(state) <= self.slot_size - _HEADER.size
         _HEADER.pack_into(self._view, offset, 0, task, len(state) if fits else -1)
         if fits:
             self._view[offset + _HEADER.size : offset + _HEADER.size + len(state)] = state
-        self._written += 1
+        self._written, self._latest = self._written + 1, state
         _NUMBER.pack_into(self._view, offset, self._written)  # last, so that a reader never takes half an entry
 
     def _entries(self) -> list[tuple[int, ...]]:
         entries = [(*_HEADER.unpack_from(self._view, offset), offset + _HEADER.size) for offset in self._offsets]
         return sorted(entry for entry in entries if entry[0])
-
-    @property
-    def last_task(self) -> int:
-        return max((task for _, task, _, _ in self._entries()), default=-1)
 
     def before(self, task: int) -> bytes:
         entries = self._entries()
@@ -121,7 +126,7 @@ class WorkerStates:
         self.passes = 1
         slot_size = _SPARE_BYTES + len(data_generators(loader.dataset).capture())
         # Besides the prefetched batches: the pass's start, the last used batch, and two that Lightning may hold.
-        ring_size = _NUMBER.size + slot_size * (loader.prefetch_factor + 4)
+        ring_size = _ENTRIES_AT + slot_size * (loader.prefetch_factor + 4)
         storage = torch.UntypedStorage._new_shared(ring_size * loader.num_workers, device="cpu")
         memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         self._rings = [_Ring(part, slot_size) for part in memory.split(ring_size)]
@@ -155,3 +160,10 @@ def _wait_until(is_true: Callable[[], bool], timeout: float) -> None:
         if time.monotonic() > deadline:
             raise StateLost
         time.sleep(0.002)
+
+
+def worker_states_of(iterator: object) -> WorkerStates:
+    states: WorkerStates | None = getattr(iterator, "_graceful_worker_states", None)
+    if states is None:
+        raise StateLost
+    return states

@@ -1,0 +1,41 @@
+"""What a thread can do with the process's signals, apart from handling them."""
+
+import ctypes
+import os
+import signal
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+CAN_BLOCK = hasattr(signal, "pthread_sigmask")
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def blocked(signals: Collection[int]) -> Iterator[None]:
+    """Hold signals back from this thread, and so from a process that it starts."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if CAN_BLOCK else ()
+    try:
+        yield
+    finally:
+        if CAN_BLOCK:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock(signals: Collection[int]) -> None:
+    if CAN_BLOCK:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+
+def die_by(signum: int) -> NoReturn:
+    """End the process from any thread, in the way that a shell takes for a death by this signal."""
+    if signum == signal.SIGINT and os.name == "posix":
+        # signal.signal works on the main thread only.
+        ctypes.CDLL(None).signal(int(signum), None)
+        unblock([signum])
+        signal.raise_signal(signum)
+    os._exit(128 + signum)

@@ -14,8 +14,8 @@ from ..core.run import current_run
 from ..files import save_checkpoint
 from ..resume.keeper import StopKeeper
 from .entry import call_trainer
-from .loops import FitLoopCalls
-from .seams import ENTRY, FIT_LOOP_CALLS, LIGHTNING_SEAMS, SAVE, SHARED_SEAMS, USED, Seam
+from .loops import FitLoopCalls, with_batch_point
+from .seams import ENTRY, FIT_LOOP_CALLS, LIGHTNING_SEAMS, SAVE, SHARED_SEAMS, TRAINING_BATCH, USED, Seam
 
 _PASSING_ON = {__name__, call_trainer.__module__, FitLoopCalls.__module__, StopKeeper.__module__}
 _patched: set[Namespace] = set()
@@ -33,7 +33,7 @@ def apply_seams(lightning: Namespace) -> None:
         if not lightning.is_supported:
             known = ", ".join(f"{major}.{minor}" for major, minor in SUPPORTED_VERSIONS)
             raise Mismatch(f"it supports versions {known}")
-        for seam in (ENTRY, FIT_LOOP_CALLS, SAVE, *USED):
+        for seam in (ENTRY, FIT_LOOP_CALLS, TRAINING_BATCH, SAVE, *USED):
             _is_present(lightning, seam)
         seams = [
             seam for seam in (*LIGHTNING_SEAMS, *(() if _patched else SHARED_SEAMS)) if _is_present(lightning, seam)
@@ -42,6 +42,7 @@ def apply_seams(lightning: Namespace) -> None:
             _replace(lightning, seam, lambda original, seam=seam: _wrapped(seam, original))  # type: ignore[misc]
         _replace(lightning, ENTRY, lambda stock: _entry(lightning, stock))
         _replace(lightning, FIT_LOOP_CALLS, FitLoopCalls)
+        _replace(lightning, TRAINING_BATCH, with_batch_point)
         _replace(lightning, SAVE, _safe_save)
         _patched.add(lightning)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from ..core.recovery import forget_unfinished_epoch
@@ -33,9 +33,16 @@ def start_epoch(run: Run, original: Original, loop: Any) -> None:
     original(loop)
 
 
-def train_on_batch(run: Run, original: Original, loop: Any, fetcher: Any) -> None:
-    run.batch_point(loop)
-    original(loop, fetcher)
+def with_batch_point(original: Original) -> Original:
+    """Every training step pays for this one, so it does without the general wrapper."""
+
+    @wraps(original)
+    def advance(loop: Any, data_fetcher: Any) -> None:
+        if (run := current_run()) is not None:
+            run.batch_point(loop)
+        original(loop, data_fetcher)
+
+    return advance
 
 
 def run_evaluation(run: Run, original: Original, loop: Any) -> Any:

@@ -44,9 +44,10 @@ _CHECKPOINTS = ".trainer.connectors.checkpoint_connector:_CheckpointConnector"
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _HOOK = "self trainer pl_module"
 
-# These three are replaced outright; `apply` says with what.
+# These four are replaced in ways of their own, which `apply` names.
 ENTRY = Seam(".trainer.call:_call_and_handle_interrupt", "trainer trainer_fn")
 FIT_LOOP_CALLS = Seam(".loops.fit_loop:call", "")
+TRAINING_BATCH = Seam(f"{_EPOCH}.advance", "self data_fetcher")
 SAVE = Seam("fabric.plugins.io.torch_io:_atomic_save", "checkpoint filepath")
 
 LIGHTNING_SEAMS = (
@@ -54,7 +55,6 @@ LIGHTNING_SEAMS = (
     Seam(".trainer.connectors.signal_connector:_SignalConnector.register_signal_handlers", "self", loops.enter_loops),
     Seam(f"{_FIT}.run", "self", loops.run_fit_loop, StopKeeper.run_fit_loop),
     Seam(f"{_FIT}.on_advance_start", "self", loops.start_epoch, StopKeeper.start_epoch),
-    Seam(f"{_EPOCH}.advance", "self data_fetcher", loops.train_on_batch),
     Seam(f"{_EVALUATION}.run", "self", loops.run_evaluation, StopKeeper.run_evaluation),
     Seam(f"{_EVALUATION}._evaluation_step", "self batch", loops.evaluate_batch),
     Seam(f"{_PREDICTION}.run", "self", loops.run_evaluation),

@@ -35,3 +35,9 @@ def spread(values: list[float], digits: int = 3) -> str:
     """The median and, in brackets, the quartiles; with fewer than eight values, the extremes."""
     low, _, high = statistics.quantiles(values) if len(values) >= 8 else (min(values), 0, max(values))
     return f"{statistics.median(values):.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+
+
+def mean_with_margin(values: list[float], digits: int = 3) -> str:
+    """The margin is two standard errors."""
+    margin = 2 * statistics.stdev(values) / len(values) ** 0.5
+    return f"{statistics.mean(values):.{digits}f} ± {margin:.{digits}f}"

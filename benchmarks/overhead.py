@@ -3,24 +3,24 @@
 import gc
 import sys
 import time
-import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
-from harness import MODES, scratch_directory, spread
+from harness import MODES, mean_with_margin, scratch_directory, spread
 
 # isort: split
 import pytorch_lightning as pl
 import torch
-from lightning_graceful.resume.randomness import global_generators
-from lightning_graceful.resume.worker_states import WorkerStates
+from turns import Times, Turns, take_turns, use_all_cores
 
 from support.jobs import Fork, python
 from support.training import Model, loader, make_trainer
 
-PAIRS = 24
-STEPS = 500
+ROUNDS = 24
+TIMED_STEPS = 3000
+TURN_STEPS = 20
 
 
 class Tiny(Model):
@@ -46,7 +46,7 @@ class Between(pl.Callback):
             Path("measured").write_text(str(result))
 
 
-def fit(*callbacks: pl.Callback, steps: int = STEPS, workers: int = 0, ranks: int = 1) -> float:
+def fit(*callbacks: pl.Callback, steps: int, workers: int = 0, ranks: int = 1) -> float:
     trainer = make_trainer(*callbacks, max_epochs=1, devices=ranks, strategy="ddp_fork" if ranks > 1 else "auto")
     model, data = Tiny(), loader(4 * steps * ranks, num_workers=workers, shuffle=True)
     gc.freeze()  # or a full collection of the imported modules lands in some runs and not in others
@@ -55,14 +55,38 @@ def fit(*callbacks: pl.Callback, steps: int = STEPS, workers: int = 0, ranks: in
     return time.perf_counter() - began
 
 
-def whole_fit(**options: int) -> None:
+def fit_in_turns(workers: int, turns: Turns) -> Times:
+    pause = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *args: args[-1] % TURN_STEPS or turns.pass_on())
+    trainer, model = make_trainer(pause, max_epochs=1), Tiny()
+    data = loader(4 * TIMED_STEPS + 4, num_workers=workers, shuffle=True, worker_init_fn=use_all_cores)
+    gc.freeze()
+    return turns.time(lambda: trainer.fit(model, data))
+
+
+def one_process(workers: int) -> None:
+    environments = MODES | {"stock again": MODES["stock"]}
+    rounds = [take_turns(partial(fit_in_turns, workers), environments, number) for number in range(ROUNDS)]
+    print(f"fit with {workers} workers: stock {spread([sum(times['stock'].turns) for times in rounds])} s")
+    for name in ("patched", "stock again"):
+        pairs = [(times[name], times["stock"]) for times in rounds]
+        whole = mean_with_margin([sum(own.turns) / sum(stock.turns) for own, stock in pairs])
+        cpu = mean_with_margin([own.cpu / stock.cpu for own, stock in pairs])
+        ends = mean_with_margin([1000 * (_ends(own) - _ends(stock)) for own, stock in pairs], 1)
+        print(f"  {name} / stock: time {whole}, CPU of all processes {cpu}; start and end {ends} ms more", flush=True)
+
+
+def _ends(times: Times) -> float:
+    return times.turns[0] + times.turns[-1]
+
+
+def two_ranks() -> None:
     seconds: dict[str, list[float]] = {mode: [] for mode in MODES}
-    for pair in range(PAIRS):
+    for pair in range(ROUNDS):
         for mode in sorted(MODES, reverse=pair % 2 == 1):
             with scratch_directory():
-                seconds[mode].append(Fork(fit, env=MODES[mode], **options).result())
+                seconds[mode].append(Fork(fit, steps=500, ranks=2, env=MODES[mode]).result())
     ratios = [ours / stock for ours, stock in zip(seconds["patched"], seconds["stock"], strict=True)]
-    print(f"fit {options}: stock {spread(seconds['stock'])} s, patched / stock {spread(ratios)}", flush=True)
+    print(f"two ranks: stock {spread(seconds['stock'])} s, patched / stock {mean_with_margin(ratios)}", flush=True)
 
 
 def bytecodes(workers: int) -> float:
@@ -78,11 +102,6 @@ def bytecodes(workers: int) -> float:
         Between(lambda: sys.settrace(trace), lambda _: sys.settrace(None) or count[0] / 200), steps=200, workers=workers
     )
     return float(Path("measured").read_text())
-
-
-def worker_record() -> float:
-    ring, generators = WorkerStates(loader(num_workers=1), None)._rings[0], global_generators()
-    return min(timeit.repeat(lambda: ring.add(0, generators.capture()), number=1000, repeat=9)) * 1000
 
 
 def memory_growth() -> float:
@@ -107,13 +126,13 @@ def activation() -> float:
 
 
 def main() -> None:
-    for options in ({"workers": 0}, {"workers": 4}, {"ranks": 2}):
-        whole_fit(**options)
+    one_process(workers=0)
+    one_process(workers=4)
+    two_ranks()
     with scratch_directory():
         for workers in (0, 4):
             stock, ours = (Fork(bytecodes, workers, env=env).result() for env in MODES.values())
             print(f"bytecodes a step, {workers} workers: stock {stock:.0f}, patched {ours:.0f}, {ours / stock:.4f}")
-        print(f"recording the random state in a worker: {worker_record():.1f} us a batch")
         growth = {mode: Fork(memory_growth, env=env).result(200) for mode, env in MODES.items()}
         print(f"memory growth from step 2,000 to 20,000, KiB: {growth}")
         print(f"activation: {spread([activation() for _ in range(5)], 1)} ms")

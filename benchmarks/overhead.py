@@ -1,5 +1,6 @@
 """What the package costs a run that nobody stops."""
 
+import compileall
 import gc
 import sys
 import time
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from harness import MODES, mean_with_margin, scratch_directory, spread
+from harness import MODES, ROOT, mean_with_margin, scratch_directory, spread
 
 # isort: split
 import pytorch_lightning as pl
@@ -115,6 +116,7 @@ def memory_growth() -> float:
 
 def activation() -> float:
     """In a new interpreter: importing the package, checking the seams and patching them."""
+    compileall.compile_dir(ROOT / "pytorch_lightning", quiet=1)  # as pip does when it installs
     code = (
         "import time, pytorch_lightning; began = time.perf_counter();"
         "from lightning_graceful.activation import for_pytorch_lightning as activate; activate();"

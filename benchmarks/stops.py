@@ -108,7 +108,7 @@ def loaded_again(batch: int) -> tuple[int, float]:
     return Counted.loads.value - 10, time.monotonic() - began
 
 
-def measure(function: object, *args: object, mode: str = "patched", timeout: float = 200) -> object:
+def measure(function: object, *args: object, mode: str = "patched", timeout: float = 600) -> object:
     with scratch_directory():
         return Fork(function, *args, env=MODES[mode]).result(timeout)
 
@@ -130,7 +130,7 @@ def main(plot: Path) -> None:
         stuck["patched"][count] = statistics.median(ours)
         stuck["stock"][count] = measure(stuck_shutdown, count, mode="stock")
         print(f"{count} stuck workers: stock {stuck['stock'][count]:.1f} s, patched {spread(ours)} s", flush=True)
-    for batch in (1000, 10_000):
+    for batch in (1000, 10_000, 100_000):
         print("resume at batch {}: {} samples loaded again, {:.2f} s".format(batch, *measure(loaded_again, batch)))
     draw({mode: outcomes[mode] for mode in MODES}, RIGHT, stuck, plot)
 

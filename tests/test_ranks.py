@@ -49,6 +49,13 @@ def test_sigterm_to_the_launcher(launcher):
     assert_status(ended, launcher, 143)
 
 
+@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
+def test_sigterm_to_both_ranks_with_a_setting_from_configure(launcher):
+    ended = run(launcher, settings={"checkpoint": False}, faults=[[rank, *STEP_3, "self SIGTERM"] for rank in range(2)])
+    assert assert_stopped_together(ended, TERMINATED) is None and not list(Path().rglob("interrupted*"))
+    assert_status(ended, launcher, 143)
+
+
 @pytest.mark.fault
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_ctrl_c_to_all_in_uneven_validation(launcher):
@@ -167,7 +174,7 @@ def test_a_rank_that_dies_outside_any_collective_is_not_waited_for():
     assert "rank 1 failed" in ended.ranks[0]["on_exception"][0]
 
 
-@pytest.mark.parametrize("launcher", ["ddp", "preloaded"])
+@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "preloaded", "torchrun"])
 def test_a_second_press_on_the_launcher_frees_a_hung_rank(launcher):
     job = start(launcher, faults=[[1, *STEP_3, "hang"]])
     wait_for(Path("hanging").exists, 100)

@@ -13,6 +13,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure
+from lightning_graceful.resume import random_sources
 from lightning_graceful.resume.randomness import data_generators, global_generators, model_generators
 from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, StochasticWeightAveraging
 from pytorch_lightning.utilities import CombinedLoader
@@ -66,6 +67,14 @@ class OwnGenerators(Rows):
 
     def __getitem__(self, index):
         return torch.tensor([index, self.numpy.normal(), self.python.random(), 0], dtype=torch.float32)
+
+
+class RarelyNoisy(Rows):
+    """Most batches leave a worker's generators as they were, and some take only a spare Gaussian."""
+
+    def __getitem__(self, index):
+        draws = {0: lambda: torch.randn(1).item(), 5: np.random.normal, 10: lambda: random.gauss(0, 1)}
+        return torch.tensor([index, draws.get(index % 13, float)(), 1, 0], dtype=torch.float32)
 
 
 class ManualAccumulation(Model):
@@ -128,6 +137,9 @@ RECIPES = {
     "own generator": Recipe(lambda: noisy(generator=torch.Generator().manual_seed(random.getrandbits(9)))()),
     "dataset's generators": Recipe(lambda: DataLoader(OwnGenerators(), 4, shuffle=True)),
     "dataset's generators in workers": Recipe(lambda: DataLoader(OwnGenerators(), 4, num_workers=2)),
+    "rare draws in workers": Recipe(
+        lambda: DataLoader(RarelyNoisy(56), 4, **PERSISTENT), options={"limit_val_batches": 0}
+    ),
     "weighted": Recipe(lambda: loader(noisy=True, sampler=WeightedRandomSampler(range(1, 17), 16))),
     "stream": Recipe(stream()),
     "sized stream": Recipe(stream(SizedStream)),
@@ -402,6 +414,38 @@ def test_generators_come_back_whatever_was_drawn():
         assert [draw() for draw in (*plan, *draws)] == first
         generators.capture()
         chooser.choice(draws)()
+
+
+@pytest.mark.parametrize("layout", ["known", "unknown"])
+def test_a_capture_is_new_exactly_when_a_state_has_changed(layout):
+    assert random_sources._torch_seed_offset() is not None
+    if layout == "unknown":
+        random_sources._torch_seed_offset = lambda: None
+    generators = global_generators()
+    kinds = [
+        (lambda: torch.randn(1), torch.get_rng_state, torch.set_rng_state),
+        (lambda: random.gauss(0, 1), random.getstate, random.setstate),
+        (np.random.normal, np.random.get_state, np.random.set_state),
+    ]
+
+    def assert_noticed(change, *args):
+        before = generators.capture()
+        assert generators.capture() is before
+        change(*args)
+        assert before != generators.capture() == global_generators().capture()
+
+    for draw, get_state, set_state in kinds:
+        for _ in range(700):  # through more than one refill of the words, with and without a spare Gaussian
+            state = get_state()
+            assert_noticed(draw)
+            assert_noticed(set_state, state)
+            draw()
+    for seed in (1, 2):
+        for reseed in (torch.manual_seed, random.seed, np.random.seed):
+            assert_noticed(reseed, seed)
+    for bits in (np.random.MT19937(3), np.random.PCG64(3)):
+        assert_noticed(np.random.set_bit_generator, bits)
+        assert_noticed(np.random.rand)
 
 
 def test_an_accelerators_generator_is_saved():

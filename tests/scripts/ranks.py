@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import pytorch_lightning as pl
 import torch
-from lightning_graceful import last_report
+from lightning_graceful import configure, last_report
 from lightning_graceful.core.run import current_run
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
@@ -37,6 +37,7 @@ class Plan:
     then_test: bool = False
     window: bool = False
     options: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)
 
 
 def await_request():
@@ -126,6 +127,7 @@ class Ranked(Model):
 
 def main(plan):
     pl.seed_everything(plan.seed)
+    configure(**plan.settings)
     callbacks = [Faults(plan.faults), Witness(), ModelCheckpoint("saved")]
     callbacks += [OnExceptionCheckpoint("rescue")] * plan.on_exception_checkpoint
     callbacks += [Window()] * plan.window

@@ -34,6 +34,7 @@ class Stop:
         self.signum: int | None = None
         self.requested_at = math.inf
         self.presses = 0
+        self.repeat_signal: int | None = None  # what a launcher turns the presses after the first into
         self.cause: BaseException | None = None
         self.raised: BaseException | None = None
         self.ending = False
@@ -48,7 +49,8 @@ class Stop:
 
     def receive(self, signum: int) -> None:
         """Take a signal that was sent to this process."""
-        is_press = signum == signal.SIGINT and self._clock() - self._pressed_at >= REPEAT_SECONDS
+        is_ctrl_c = signum == signal.SIGINT or (self.presses > 0 and signum == self.repeat_signal)
+        is_press = is_ctrl_c and self._clock() - self._pressed_at >= REPEAT_SECONDS
         self.hear(signum, self.presses + is_press)
 
     def hear(self, signum: int, presses: int = 0) -> bool:

@@ -1,6 +1,7 @@
 """Starts and waits for the DataLoader workers of one run, in such a way that a stop is never held up."""
 
 import math
+import select
 import signal
 import threading
 import time
@@ -113,7 +114,9 @@ class Workers:
             if is_ours:
                 self._slice_began = time.monotonic()
             try:
-                result = type(iterator)._try_get_data(iterator, min(_SLICE_SECONDS, timeout - waited))
+                # A wait with a limit builds a selector. Sparing it pays for the rest of what we add to a batch.
+                limit = None if _has_arrived(iterator._data_queue) else min(_SLICE_SECONDS, timeout - waited)
+                result = type(iterator)._try_get_data(iterator, limit)
             except Exception as error:
                 self._stop_if_signalled(error)
                 raise
@@ -158,3 +161,12 @@ class Workers:
         self._undo.enter_context(self._deaths.handling_sigchld(first=self._leave_if_wedged))
         self._listener.while_stopping.append(self._unwedge)
         self._undo.callback(self._listener.while_stopping.remove, self._unwedge)
+
+
+def _has_arrived(queue: Any) -> bool:
+    """False where that cannot be told: on Windows, and for the pin-memory thread's queue."""
+    if not hasattr(queue, "_reader") or not hasattr(select, "poll"):
+        return False
+    poller = select.poll()
+    poller.register(queue._reader, select.POLLIN)
+    return bool(poller.poll(0))

@@ -38,7 +38,8 @@ def with_batch_point(original: Original) -> Original:
 
     @wraps(original)
     def advance(loop: Any, data_fetcher: Any) -> None:
-        if (run := current_run()) is not None:
+        run = current_run()
+        if run is not None and (run.stop.signum is not None or not run.can_stop_alone):
             run.batch_point(loop)
         original(loop, data_fetcher)
 

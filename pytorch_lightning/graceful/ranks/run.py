@@ -41,6 +41,8 @@ class RankRun(Run):
         self._agreement: Agreement | None = None
         self._position: Position = (0, 0)
         self.stop.on_news = self._coordinator.wake
+        if dist.is_torchelastic_launched():
+            self.stop.repeat_signal = signal.SIGTERM
 
     @property
     def is_connected(self) -> bool:

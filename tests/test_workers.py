@@ -184,6 +184,13 @@ class Labelled(Rows):
 
 
 @pytest.mark.short
+def test_a_hook_can_iterate_a_persistent_loader_of_the_run():
+    validation, seen = loader(num_workers=2, persistent_workers=True), []
+    hook = At("on_train_epoch_end", lambda: seen.extend(row for batch in validation for row in batch[:, 0].tolist()))
+    make_trainer(hook).fit(Model(), loader(), validation)
+    assert seen == list(range(16)) and hook.calls["on_validation_batch_end"] == 8
+
+
 def test_500_batches_arrive_whole_and_in_order():
     seen = []
 

@@ -26,7 +26,6 @@ class _Indices:
 
     def __init__(self, iterator: Any, skip: int, check_at: int) -> None:
         self._iterator = weakref.proxy(iterator)
-        self._sampler: Any = None  # torch makes it anew just before the first draw
         self._skip = skip
         self._check_at = check_at
         self.drawn = 0
@@ -34,16 +33,17 @@ class _Indices:
         self.checked: int | None = None
 
     def draw(self) -> object:
-        if self._sampler is None:
+        if self._skip:
             self.skip_ahead()
-        self.last = next(self._sampler)
+        # Looked up each time, since a hook that iterates a persistent loader gives its iterator a new one.
+        self.last = next(self._iterator._sampler_iter)
         self.drawn += 1
         if self.drawn == self._check_at:
             self.checked = fingerprint(self.last)
         return self.last
 
     def skip_ahead(self) -> None:
-        skip, self._skip, self._sampler = self._skip, 0, self._iterator._sampler_iter
+        skip, self._skip = self._skip, 0
         if self._iterator._num_workers:  # each batch must still go to the worker that it would have gone to
             for _ in range(skip % self._iterator._num_workers):
                 next(self._iterator._worker_queue_idx_cycle)

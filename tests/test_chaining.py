@@ -1,7 +1,7 @@
 import traceback
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning_graceful import TeardownError
 
@@ -33,7 +33,7 @@ def has_cycle(error, path=()):
 @pytest.mark.fault
 @pytest.mark.short
 def test_the_original_comes_out_with_every_teardown_error():
-    @settings(max_examples=80, derandomize=True, deadline=None, database=None)
+    @settings(phases=[Phase.generate], max_examples=80, derandomize=True, deadline=None, database=None)
     @given(
         LINKS,
         st.lists(st.tuples(st.sampled_from(["on_exception", "on_train_end"]), HOOK_FAULTS), max_size=4),

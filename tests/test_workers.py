@@ -191,6 +191,7 @@ def test_a_hook_can_iterate_a_persistent_loader_of_the_run():
     assert seen == list(range(16)) and hook.calls["on_validation_batch_end"] == 8
 
 
+@pytest.mark.short
 def test_500_batches_arrive_whole_and_in_order():
     seen = []
 

@@ -8,7 +8,6 @@ import pytorch_lightning as pl
 import torch
 from lightning_graceful import last_report
 from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from .jobs import in_new_process, signal_self
 from .training import Model, Spy, loader, make_trainer, rows_of, weights
@@ -101,17 +100,26 @@ class Recipe:
         model, record, stopper = self.model(), Record(), Stopper(stop)
         options = {"num_sanity_val_steps": 1, **self.options}
         trainer = make_trainer(record, stopper, *self.callbacks(), ModelCheckpoint("saved"), **options)
+        checkpoint = None
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             try:
                 trainer.fit(model, self.train(), self.validation(), ckpt_path=resume)
-            except (KeyboardInterrupt, SIGTERMException):
-                assert {step.outcome for step in last_report(trainer).steps} == {"done"}, last_report(trainer)
+            except (KeyboardInterrupt, SystemExit):
+                checkpoint = saved_at_the_stop(trainer)
         ours = [str(warning.message) for warning in warned if "not exact" in str(warning.message)]
-        checkpoint = last_report(trainer).checkpoint
         if checkpoint:
             torch.load(checkpoint, weights_only=True)
         return Leg(record.events, weights(model), stopper.places, stopper.stopped_at, checkpoint, ours)
+
+
+def saved_at_the_stop(trainer):
+    report = last_report(trainer)
+    if report is None:  # stock Lightning saves nothing, so it is helped that far, and has to fail at the resume
+        trainer.save_checkpoint("saved/stock.ckpt")
+        return "saved/stock.ckpt"
+    assert report.reason != "failed" and {step.outcome for step in report.steps} == {"done"}, report
+    return report.checkpoint
 
 
 def assert_same(legs, whole):

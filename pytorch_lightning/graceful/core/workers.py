@@ -115,7 +115,7 @@ class Workers:
                 self._slice_began = time.monotonic()
             try:
                 # A wait with a limit builds a selector. Sparing it pays for the rest of what we add to a batch.
-                limit = None if _has_arrived(iterator._data_queue) else min(_SLICE_SECONDS, timeout - waited)
+                limit = None if _has_arrived(iterator) else min(_SLICE_SECONDS, timeout - waited)
                 result = type(iterator)._try_get_data(iterator, limit)
             except Exception as error:
                 self._stop_if_signalled(error)
@@ -163,10 +163,11 @@ class Workers:
         self._undo.callback(self._listener.while_stopping.remove, self._unwedge)
 
 
-def _has_arrived(queue: Any) -> bool:
-    """False where that cannot be told: on Windows, and for the pin-memory thread's queue."""
-    if not hasattr(queue, "_reader") or not hasattr(select, "poll"):
+def _has_arrived(iterator: Any) -> bool:
+    """Whether a batch is waiting. False where that cannot be told: on Windows, and for the pin-memory thread's queue."""
+    pipe = getattr(getattr(iterator, "_data_queue", None), "_reader", None)
+    if pipe is None or not hasattr(select, "poll"):
         return False
     poller = select.poll()
-    poller.register(queue._reader, select.POLLIN)
+    poller.register(pipe, select.POLLIN)
     return bool(poller.poll(0))

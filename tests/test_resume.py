@@ -292,11 +292,10 @@ def test_the_same_trainer_resumes_in_the_same_process():
 class Counted(Rows):
     def __init__(self, length):
         super().__init__(length)
-        self.loads = multiprocessing.Value("i", 0)
+        self.loads = multiprocessing.Array("i", length)
 
     def __getitem__(self, index):
-        with self.loads.get_lock():
-            self.loads.value += 1
+        self.loads[index] += 1
         return super().__getitem__(index)
 
 
@@ -309,9 +308,10 @@ def test_no_consumed_sample_is_loaded_again(count, kind):
         rows = Counted(batch + 5)
         recipe = Recipe(lambda rows=rows: kind(rows, shuffle=True, num_workers=count), options={"max_epochs": 1})
         stopped = recipe.leg(stop=after_batch(batch - 1))
-        rows.loads.value = 0
-        recipe.leg(resume=stopped.checkpoint)
-        assert rows.loads.value == 5
+        used = {event[-1][0][0] for event in stopped.events if event[0] == "batch"}
+        rows.loads[:] = [0] * len(rows)
+        recipe.leg(seed=1, resume=stopped.checkpoint)
+        assert len(used) == batch and rows.loads[:] == [index not in used for index in range(len(rows))]
 
 
 class LazySampler(Sampler):

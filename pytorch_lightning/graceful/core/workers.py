@@ -164,7 +164,7 @@ class Workers:
 
 
 def _has_arrived(iterator: Any) -> bool:
-    """Whether a batch is waiting. False where that cannot be told: on Windows, and for the pin-memory thread's queue."""
+    """Whether a batch is waiting. False where that cannot be told: on Windows, and with a pin-memory thread."""
     pipe = getattr(getattr(iterator, "_data_queue", None), "_reader", None)
     if pipe is None or not hasattr(select, "poll"):
         return False

@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import pytest
+from lightning_utilities.core.imports import RequirementCache
 
 import support.preload  # noqa: F401
 from support.jobs import Fork, JobFailed
@@ -21,7 +22,8 @@ def stock(request):
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("fault"):
+    fault = metafunc.definition.get_closest_marker("fault")
+    if fault and RequirementCache(f"pytorch-lightning>={fault.kwargs.get('since', 0)}"):
         modes = [pytest.param(False, id="patched"), pytest.param(True, id="stock", marks=pytest.mark.on_stock)]
         metafunc.parametrize("stock", modes, indirect=True)
 

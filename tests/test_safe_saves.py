@@ -66,7 +66,7 @@ def test_a_full_disk_is_an_error_that_names_the_path():
     assert torch.load("last.ckpt")["global_step"] == 4 and os.listdir() == ["last.ckpt"]
 
 
-@pytest.mark.fault
+@pytest.mark.fault(since="2.5")
 def test_a_denied_permission_is_an_error_that_names_the_path():
     trained().save_checkpoint("imports.ckpt")  # nothing can be imported once the user has changed
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:

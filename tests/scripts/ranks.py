@@ -4,12 +4,15 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import psutil
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure, last_report
@@ -38,6 +41,18 @@ class Plan:
     window: bool = False
     options: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
+
+
+def are_other_threads_idle():
+    with suppress(psutil.NoSuchProcess):
+        others = {thread.id for thread in psutil.Process().threads()} - {threading.get_native_id()}
+        return all(psutil.Process(thread).status() == psutil.STATUS_SLEEPING for thread in others)
+
+
+# Before Python 3.12, a child deadlocks if it is forked just as a gloo thread enters Python to free a tensor. That hits
+# stock Lightning too, on a busy machine, and is not what these jobs test.
+if sys.version_info < (3, 12):
+    os.register_at_fork(before=lambda: wait_for(are_other_threads_idle))
 
 
 def await_request():

@@ -20,7 +20,7 @@ def test_ten_worker_seeds_that_have_failed(seed):
     assert ten_workers_trial(seed)
 
 
-@pytest.mark.parametrize("seed", [468])
+@pytest.mark.parametrize("seed", [468, 764])
 def test_soak_seeds_that_have_failed(seed):
     assert soak_trial(seed)
 

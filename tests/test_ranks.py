@@ -67,6 +67,12 @@ def test_ctrl_c_to_all_in_uneven_validation(launcher):
     assert ended.output.count("Ctrl+C") == 1 and ended.ranks[0]["events"][-1][0] == "batch"
 
 
+def test_a_closed_terminal_stops_spawned_ranks_quietly():
+    ended = run("ddp_spawn", faults=[[0, *STEP_3, "group SIGHUP"]])
+    assert assert_stopped_together(ended, "SIGTERMException: 129")
+    assert ended.status == 129 and "resource_tracker" not in ended.output
+
+
 @pytest.mark.short
 @pytest.mark.parametrize(
     "faults",

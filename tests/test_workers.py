@@ -103,6 +103,13 @@ def test_a_starting_worker_is_ended_although_its_fork_server_has_died():
     wait_for(lambda: int(Path("worker").read_text()) not in [process.pid for process in members(os.getpid())], 10)
 
 
+def test_a_closed_terminal_spares_the_resource_tracker_of_spawned_workers():
+    trainer = make_trainer(At("on_train_batch_end", lambda: signal_group(signal.SIGHUP)))
+    with pytest.raises(SystemExit, match="129"):
+        trainer.fit(Model(), loader(4000, num_workers=1, multiprocessing_context="spawn"))
+    assert os.waitpid(multiprocessing.resource_tracker._resource_tracker._pid, os.WNOHANG) == (0, 0)
+
+
 def reset_handler(handler, worker_id):
     signal.signal(signal.SIGINT, handler)
 

@@ -1,6 +1,7 @@
 """Starts a child process so that no stop signal can reach it before it is ready, and runs inside DataLoader workers."""
 
 import multiprocessing
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import operator
 import os
@@ -39,6 +40,14 @@ def start_with_signals_blocked(process: Any, start: Callable[[], None], signals:
         return start()
     finally:
         process._name = name
+
+
+def start_resource_tracker(start_method: str, signals: Collection[int]) -> None:
+    """Python's helper for spawned children ignores SIGINT and SIGTERM, but would die of any other stop signal."""
+    fatal = set(signals) - {signal.SIGINT, signal.SIGTERM}
+    if fatal and CAN_BLOCK and start_method != "fork":
+        with blocked(fatal):
+            multiprocessing.resource_tracker.ensure_running()
 
 
 def _start_method(process: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Starts and waits for the DataLoader workers of one run, in such a way that a stop is never held up."""
 
 import math
+import multiprocessing
 import select
 import signal
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
 
 from .process import is_main_thread
-from .protection import protect, start_with_signals_blocked
+from .protection import protect, start_resource_tracker, start_with_signals_blocked
 from .report import Worker
 from .signals import Listener
 from .stop import Phase, Stop
@@ -58,6 +59,8 @@ class Workers:
         if hasattr(iterator, "_try_get_data") and iterator not in self._loaders:
             self._loaders[iterator] = weakref.ref(loader)
             iterator._try_get_data = partial(self._try_get_data, weakref.ref(iterator))
+            context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+            start_resource_tracker(context.get_start_method(), self._listener.signals)
 
     def start(self, process: Any, start: Callable[[], None]) -> None:
         self._take_sigchld()

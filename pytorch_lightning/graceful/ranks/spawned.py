@@ -19,7 +19,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from ..core.call import _call_and_handle_interrupt, interrupt_policy
 from ..core.namespace import Namespace
-from ..core.protection import start_with_signals_blocked
+from ..core.protection import start_resource_tracker, start_with_signals_blocked
 from ..core.report import Report, describe, last_report, store_report
 from ..core.run import Run
 from ..core.settings import Settings
@@ -106,6 +106,7 @@ class LauncherRun(Run):
             settings = replace(self.settings, on_interrupt="raise")
             main = _RankMain(make_run, trainer, trainer_fn, self.lightning, settings, self._news, Path(directory))
             with self.active():
+                start_resource_tracker(launcher._start_method, self.listener.signals)
                 try:
                     result = launcher.launch(main, *args, trainer=trainer, **kwargs)
                 except (ProcessExitedException, ProcessRaisedException) as error:

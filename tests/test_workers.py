@@ -104,10 +104,16 @@ def test_a_starting_worker_is_ended_although_its_fork_server_has_died():
 
 
 def test_a_closed_terminal_spares_the_resource_tracker_of_spawned_workers():
-    trainer = make_trainer(At("on_train_batch_end", lambda: signal_group(signal.SIGHUP)))
+    trackers = []
+
+    def hang_up():
+        trackers.append(multiprocessing.resource_tracker._resource_tracker._pid)
+        signal_group(signal.SIGHUP)
+
+    trainer = make_trainer(At("on_train_batch_end", hang_up))
     with pytest.raises(SystemExit, match="129"):
         trainer.fit(Model(), loader(4000, num_workers=1, multiprocessing_context="spawn"))
-    assert os.waitpid(multiprocessing.resource_tracker._resource_tracker._pid, os.WNOHANG) == (0, 0)
+    assert os.waitpid(trackers[0], os.WNOHANG) == (0, 0)
 
 
 def reset_handler(handler, worker_id):

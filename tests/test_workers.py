@@ -121,12 +121,18 @@ def reset_handler(handler, worker_id):
 
 
 class Signalling(Rows):
+    """A worker signals itself in the fourth batch. Workers run ahead of training, so it waits for ``release``."""
+
     def __init__(self, signum):
         super().__init__(4000)
-        self.signum = signum
+        self.signum, self.is_released = signum, multiprocessing.RawValue("b")
+
+    def release(self):
+        self.is_released.value = True
 
     def __getitem__(self, index):
         if index == 12:
+            wait_for(lambda: self.is_released.value)
             signal.raise_signal(self.signum)
         return super().__getitem__(index)
 
@@ -135,8 +141,13 @@ class Signalling(Rows):
 @pytest.mark.short
 @pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.default_int_handler])
 def test_a_worker_dead_of_sigint_is_a_keyboard_interrupt(handler):
-    data = DataLoader(Signalling(signal.SIGINT), 4, num_workers=2, worker_init_fn=partial(reset_handler, handler))
-    trainer = make_trainer(At("on_train_batch_start", lambda: wait_for(lambda: len(workers()) < 2)))
+    def let_one_die():
+        rows.release()
+        wait_for(lambda: len(workers()) < 2)
+
+    rows = Signalling(signal.SIGINT)
+    data = DataLoader(rows, 4, num_workers=2, worker_init_fn=partial(reset_handler, handler))
+    trainer = make_trainer(At("on_train_batch_start", let_one_die))
     assert_clean_interrupt(trainer, data)
     assert "already dead" in {worker.fate for worker in last_report(trainer).workers}
 
@@ -173,11 +184,10 @@ def test_workers_older_than_the_run():
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSEGV])
 def test_a_worker_dead_of_anything_else_stays_torchs_error(signum):
     for _ in range(2):  # stock Lightning loses torch's SIGCHLD handler after the first run
-        model = Model()
+        model, rows = Model(), Signalling(signum)
         with pytest.raises(RuntimeError, match="DataLoader worker"):
-            make_trainer().fit(model, DataLoader(Signalling(signum), 4, num_workers=2))
-        assert model.calls["on_train_end"] == model.calls["on_train_start"] and not workers()
-    assert model.calls["on_train_end"] == 1
+            make_trainer(At("on_train_batch_start", rows.release)).fit(model, DataLoader(rows, 4, num_workers=2))
+        assert model.calls["on_train_end"] == 1 and not workers()
 
 
 @pytest.mark.fault

@@ -12,6 +12,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from support.quick_import import quick_import
+
+quick_import("pytorch_lightning")
+# ruff: noqa: E402
+
 import psutil
 import pytorch_lightning as pl
 import torch

@@ -1,7 +1,8 @@
 """Prepares a process that jobs are forked from. Import it before torch."""
 
-import importlib
 import os
+
+from .quick_import import quick_import
 
 # RES_OPTIONS: torch asks DNS for the name of each loopback connection, and may wait seconds for an answer.
 os.environ.update(RES_OPTIONS="attempts:0", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
@@ -9,5 +10,4 @@ for name in [name for name in os.environ if name.startswith(("PL_", "SLURM_"))]:
     del os.environ[name]
 
 # Each of these would otherwise cost every job up to a second.
-for name in ("pytorch_lightning", "torch._dynamo", "s3fs", "lightning_graceful.patching.apply"):
-    importlib.import_module(name)
+quick_import("pytorch_lightning", "torch._dynamo", "s3fs", "lightning_graceful.patching.apply")

@@ -183,10 +183,14 @@ def test_workers_older_than_the_run():
 @pytest.mark.short
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSEGV])
 def test_a_worker_dead_of_anything_else_stays_torchs_error(signum):
+    def await_the_error():
+        rows.release()
+        wait_for(lambda: False, 30, "torch's SIGCHLD handler to raise")
+
     for _ in range(2):  # stock Lightning loses torch's SIGCHLD handler after the first run
         model, rows = Model(), Signalling(signum)
         with pytest.raises(RuntimeError, match="DataLoader worker"):
-            make_trainer(At("on_train_batch_start", rows.release)).fit(model, DataLoader(rows, 4, num_workers=2))
+            make_trainer(At("on_train_batch_start", await_the_error)).fit(model, DataLoader(rows, 4, num_workers=2))
         assert model.calls["on_train_end"] == 1 and not workers()
 
 

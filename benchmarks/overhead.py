@@ -137,7 +137,7 @@ def main() -> None:
             print(f"bytecodes a step, {workers} workers: stock {stock:.0f}, patched {ours:.0f}, {ours / stock:.4f}")
         growth = {mode: Fork(memory_growth, env=env).result(200) for mode, env in MODES.items()}
         print(f"memory growth from step 2,000 to 20,000, KiB: {growth}")
-        print(f"activation: {spread([activation() for _ in range(5)], 1)} ms")
+        print(f"activation: {spread([activation() for _ in range(15)], 1)} ms")
 
 
 if __name__ == "__main__":

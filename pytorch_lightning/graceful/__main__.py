@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import asdict
 from importlib.metadata import entry_points, version
 
 from .activation import activate
@@ -26,7 +25,7 @@ def _status(lightning: Namespace) -> str:
 def main() -> int:
     argparse.ArgumentParser(prog="python -m lightning_graceful", description=__doc__).parse_args()
     try:
-        settings = asdict(current_settings())
+        settings = current_settings()._asdict()
         statuses = [_status(lightning) for lightning in (PYTORCH_LIGHTNING, LIGHTNING)]
     except SettingError as error:
         print(error, file=sys.stderr)

@@ -1,14 +1,12 @@
 """Lightning ships the same code under two names. This is the one module that knows them, and their versions."""
 
-from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 SUPPORTED_VERSIONS = ((2, 4), (2, 5), (2, 6))
 
 
-@dataclass(frozen=True)
-class Namespace:
+class Namespace(NamedTuple):
     name: str
     fabric: str
 

@@ -1,13 +1,11 @@
 """The choices that one run is made with."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 OnInterrupt = Literal["raise", "return", "exit"]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     on_interrupt: OnInterrupt = "raise"
     checkpoint: bool = True
     worker_timeout: float = 1.0

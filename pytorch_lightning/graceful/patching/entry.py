@@ -11,7 +11,6 @@ from ..core.run import Run, without_current_run
 from ..core.settings import Settings
 from ..core.signals import STOP_SIGNALS
 from ..ranks.run import RankRun
-from ..ranks.spawned import LauncherRun
 from ..report_file import write_report
 from ..resume.keeper import StopKeeper
 from ..slurm import RequeueKeeper, requeue_signal
@@ -37,6 +36,8 @@ def call_trainer(
             return stock(trainer, trainer_fn, *args, **kwargs)
     signals = _signals(trainer, lightning)
     if isinstance(strategy.launcher, launchers._MultiProcessingLauncher):
+        from ..ranks.spawned import LauncherRun  # late, to keep activation short
+
         return LauncherRun(trainer, lightning, settings, signals).launch(_spawned_run, trainer_fn, *args, **kwargs)
     run = (Run if is_single else RankRun)(trainer, lightning, settings, signals)
     _equip(run)

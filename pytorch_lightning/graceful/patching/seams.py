@@ -1,8 +1,7 @@
 """Every place where this package reaches into Lightning or torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.run import Run
 from ..ranks.run import RankRun
@@ -10,8 +9,7 @@ from ..resume.keeper import StopKeeper
 from . import callbacks, loops, tuner
 
 
-@dataclass(frozen=True)
-class Seam:
+class Seam(NamedTuple):
     """During a run, ``target(*args)`` becomes ``wrapper(run, original, *args)``. Outside one it is untouched.
 
     ``parameters`` are the target's leading parameter names, checked before anything is patched. ``keeper`` wraps the

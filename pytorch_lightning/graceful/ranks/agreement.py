@@ -11,7 +11,7 @@ A failure: all ranks answer a roll call. The verdict names the first rank to hav
 import math
 import threading
 import time
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from .board import Board
 
@@ -25,8 +25,7 @@ _ROLL_CALL_SECONDS = 3.0
 _BEAT_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     rank: int
     reason: str
     is_stop: bool = False
@@ -63,14 +62,14 @@ class Agreement:
         return notices.get("stop"), max((notices[kind] for kind in notices if kind.startswith("press")), default=0)
 
     def report_death(self, rank: int, reason: str) -> None:
-        self.board.post(f"dead {rank}", asdict(Failure(rank, reason)))
+        self.board.post(f"dead {rank}", Failure(rank, reason)._asdict())
 
     def step(self, is_holding: bool) -> None:
         """``is_holding`` promises that the main thread will pass no further safe point by itself."""
         if is_holding or self.passed == END:
             self._vote_on_position()
         if self.own_failure is not None:
-            self.board.post("failure", asdict(self.own_failure))
+            self.board.post("failure", self.own_failure._asdict())
         self.board.refresh()
         notices = self.board.notices
         if self.target is None and "decision" in notices:
@@ -105,14 +104,14 @@ class Agreement:
             votes = board.vote("failed", [kind, self.passed])
             if votes is not None:
                 is_alike = all(vote == votes[board.rank] for vote in votes.values())
-                board.post("verdict", {"failure": asdict(first) | {"is_on_all_ranks": is_alike}, "absent": []})
+                board.post("verdict", {"failure": first._asdict() | {"is_on_all_ranks": is_alike}, "absent": []})
         waited = time.monotonic() - self._failed_at
         if not first.is_stop and waited < _ALIKE_SECONDS:
             return
         if (waited >= _ROLL_CALL_SECONDS or board.count("roll call") == board.world_size) and board.claim("verdict"):
             absent = sorted(set(range(board.world_size)) - set(board.votes("roll call")))
             blamed = Failure(absent[0], "its process is gone") if absent and first.may_be_symptom else first
-            board.publish("verdict", {"failure": asdict(blamed), "absent": absent})
+            board.publish("verdict", {"failure": blamed._asdict(), "absent": absent})
 
     def _check_neighbour(self) -> None:
         """A rank that dies outside a collective would otherwise be waited for without end."""

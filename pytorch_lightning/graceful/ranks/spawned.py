@@ -103,7 +103,7 @@ class LauncherRun(Run):
         trainer, launcher = self.trainer, self.trainer.strategy.launcher
         had_fit, result, crash = launcher._already_fit, None, None
         with interrupt_policy(self), tempfile.TemporaryDirectory() as directory:
-            settings = replace(self.settings, on_interrupt="raise")
+            settings = self.settings._replace(on_interrupt="raise")
             main = _RankMain(make_run, trainer, trainer_fn, self.lightning, settings, self._news, Path(directory))
             with self.active():
                 start_resource_tracker(launcher._start_method, self.listener.signals)

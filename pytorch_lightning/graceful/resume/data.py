@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from ..core.run import Run
 from .loaders import FollowedLoader, Later, Opening, length_of
 from .stored import State
@@ -125,6 +123,8 @@ class Data:
                 loader.restore_generators(state, notes)
 
     def _watch_replay(self, numbers: range) -> Iterator[int]:
+        from tqdm.auto import tqdm  # late, to keep activation short
+
         bar = self._run.trainer.progress_bar_callback
         is_shown = bool(numbers) and self._run.trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None)
         with tqdm(numbers, desc="Replaying to the stop", unit="batch", disable=not is_shown) as shown:

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from fsspec.core import url_to_fs
 
+from .checkpoints.files import write_whole
 from .core.report import Report
-from .files import write_whole
 
 FORMAT = 1
 

@@ -8,10 +8,10 @@ from functools import wraps
 from types import TracebackType
 from typing import Any
 
+from ..checkpoints.files import save_checkpoint
 from ..configuration import SettingError, is_enabled
 from ..core.namespace import SUPPORTED_VERSIONS, Namespace
 from ..core.run import current_run
-from ..files import save_checkpoint
 from ..resume.keeper import StopKeeper
 from .entry import call_trainer
 from .loops import FitLoopCalls, with_batch_point

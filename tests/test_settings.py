@@ -1,4 +1,7 @@
 import os
+import signal
+import warnings
+from datetime import timedelta
 
 import pytest
 from lightning_graceful import SettingError, configure
@@ -29,6 +32,11 @@ def test_values_are_read_as_people_type_them():
         ("PL_GRACEFUL_WORKER_TIMEOUT", "1,5", "seconds"),
         ("PL_GRACEFUL_WORKER_TIMEOUT", "nan", "seconds"),
         ("PL_GRACEFUL_RANK_TIMEOUT", "-1", "seconds"),
+        ("PL_GRACEFUL_STALL_TIMEOUT", "10 parsecs", "10 min"),
+        ("PL_GRACEFUL_STOP_TIMEOUT", "1h 30", "seconds"),
+        ("PL_GRACEFUL_AUTOSAVE", "10:00", "off, auto"),
+        ("PL_GRACEFUL_STOP_SIGNALS", "USR2,KILL", "USR2,XCPU"),
+        ("PL_GRACEFUL_STOP_SIGNALS", "USR3", "USR2,XCPU"),
     ],
 )
 def test_a_bad_value_is_named_before_training_starts(name, value, accepted):
@@ -48,7 +56,6 @@ def test_configure_wins_and_changes_nothing_when_it_fails():
     assert current_settings().worker_timeout == 3
 
 
-@pytest.mark.fault
 def test_on_interrupt_return_lets_the_script_go_on():
     configure(on_interrupt="return")
     model, trainer = Model(), make_trainer(At("on_train_batch_end", signal_self))
@@ -64,3 +71,36 @@ def test_on_interrupt_exit():
         make_trainer(At("on_train_batch_end", signal_self)).fit(model, loader())
     assert caught.value.code == 1
     assert model.calls["on_train_end"] == 1
+
+
+def test_every_duration_takes_seconds_or_a_unit():
+    typed = {"90": 90, "0.5": 0.5, "30s": 30, " 10 min": 600, "1H": 3600, "1h 30m": 5400, "250ms": 0.25, "1e2": 100}
+    for name in ("worker_timeout", "rank_timeout", "autosave", "stop_timeout", "stall_timeout"):
+        for value, seconds in (typed | {timedelta(minutes=2): 120}).items():
+            configure(**{name: value})
+            assert getattr(current_settings(), name) == seconds
+    for off in ("off", "0", "0s", "None", False):
+        configure(autosave=off, stop_timeout=off)
+        assert (current_settings().autosave, current_settings().stop_timeout) == (None, None)
+
+
+def test_signals_go_by_name_or_number():
+    for value in ("USR2,XCPU", "sigusr2, sigxcpu", f"{int(signal.SIGUSR2)} XCPU", [signal.SIGUSR2, "XCPU"]):
+        configure(stop_signals=value)
+        assert current_settings().stop_signals == (signal.SIGUSR2, signal.SIGXCPU)
+
+
+def test_auto_resume_turns_autosave_on_unless_that_is_set():
+    os.environ.update(PL_GRACEFUL_AUTO_RESUME="1", PL_GRACEFUL_RUN_ID=" Fold A ")
+    assert (current_settings().autosave, current_settings().run_id) == ("auto", "Fold A")
+    os.environ["PL_GRACEFUL_AUTOSAVE"] = "off"
+    assert current_settings().autosave is None
+
+
+def test_an_unknown_variable_gets_one_warning_with_the_nearest_name():
+    os.environ["PL_GRACEFUL_AUTORESUME"] = "1"
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert not current_settings().auto_resume and not current_settings().auto_resume
+    (warning,) = warned
+    assert "PL_GRACEFUL_AUTORESUME. Did you mean PL_GRACEFUL_AUTO_RESUME?" in str(warning.message)

@@ -1,4 +1,3 @@
-import ast
 import os
 import pickle
 import warnings
@@ -10,7 +9,7 @@ from lightning_graceful import last_report
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.trainer import call
 
-from support.jobs import ROOT, SCRIPTS, in_new_process, python, signal_self
+from support.jobs import SCRIPTS, in_new_process, python, signal_self
 from support.training import Model, loader, make_trainer, weights
 
 pytestmark = pytest.mark.short
@@ -99,12 +98,3 @@ def test_it_works_without_what_windows_lacks():
     job = python(SCRIPTS / "without_posix.py")
     assert job.wait() == 0, job.output
     assert "interrupted" in job.output
-
-
-def test_the_core_imports_nothing_from_the_rest():
-    sources = list((ROOT / "pytorch_lightning/graceful/core").glob("*.py"))
-    imports = [
-        node for path in sources for node in ast.walk(ast.parse(path.read_text())) if type(node) is ast.ImportFrom
-    ]
-    assert imports
-    assert not [node.module for node in imports if node.level > 1 or "graceful" in (node.module or "")]

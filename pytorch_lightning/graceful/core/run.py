@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 
+from ..configuration import Settings
 from .console import announce, is_notebook_kernel, last_words, surviving_closed_output
 from .hooks import Hooks, NamedStep
 from .namespace import Namespace
@@ -16,7 +17,6 @@ from .process import die_by
 from .protection import is_loader_worker
 from .recovery import Recovery
 from .report import Report
-from .settings import Settings
 from .signals import STOP_SIGNALS, Listener
 from .stop import Phase, Stop
 from .workers import Workers

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..configuration import SettingError, current_settings, is_enabled
+from ..configuration import SettingError, Settings, current_settings, is_enabled
 from ..core.call import _call_and_handle_interrupt
 from ..core.namespace import Namespace
 from ..core.run import Run, without_current_run
-from ..core.settings import Settings
 from ..core.signals import STOP_SIGNALS
 from ..ranks.run import RankRun
 from ..report_file import write_report

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..configuration import Settings
 from ..core.console import announce
 from ..core.namespace import Namespace
 from ..core.process import unblock
 from ..core.report import describe
 from ..core.run import Run
-from ..core.settings import Settings
 from ..core.stop import Phase
 from .agreement import END, Agreement, Failure, Position
 from .children import CHILDREN

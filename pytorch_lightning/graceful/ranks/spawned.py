@@ -17,12 +17,12 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from ..configuration import Settings
 from ..core.call import _call_and_handle_interrupt, interrupt_policy
 from ..core.namespace import Namespace
 from ..core.protection import start_resource_tracker, start_with_signals_blocked
 from ..core.report import Report, describe, last_report, store_report
 from ..core.run import Run
-from ..core.settings import Settings
 from ..core.shutdown import make_report
 from .children import describe_exit
 from .errors import RankFailedError

@@ -2,13 +2,16 @@
 
 import errno
 import io
+import os
 import posixpath
+import shutil
 import uuid
 from contextlib import suppress
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 # An upload to these appears all at once or not at all, and their "rename" is a copy of the whole object.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}
@@ -46,3 +49,15 @@ def save_checkpoint(checkpoint: dict[str, Any], filepath: object) -> None:
     content = io.BytesIO()
     torch.save(checkpoint, content)
     write_whole(filepath, content.getvalue())
+
+
+def remove_checkpoint(path: object) -> None:
+    """Removes a file or a sharded directory, if it is there. Of a link, only the link goes."""
+    fs, name = url_to_fs(str(path))
+    with suppress(FileNotFoundError):
+        if not isinstance(fs, LocalFileSystem):
+            fs.rm(name, recursive=True)
+        elif os.path.isdir(name) and not os.path.islink(name):
+            shutil.rmtree(name)
+        else:
+            os.unlink(name)

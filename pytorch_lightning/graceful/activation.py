@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from .configuration import SettingError, is_enabled
-from .core.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
+from .trainer.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
 
 
 def for_pytorch_lightning() -> list[Any]:
@@ -38,7 +38,7 @@ def activate(lightning: Namespace) -> str | None:
     """Returns what stands in the way, if anything does."""
     try:
         # Late, because it imports private parts of torch, which an unknown version may lack.
-        from .patching.apply import apply_seams
+        from .trainer.apply import apply_seams
 
         apply_seams(lightning)
     except Exception as error:

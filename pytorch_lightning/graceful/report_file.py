@@ -8,7 +8,7 @@ import yaml
 from fsspec.core import url_to_fs
 
 from .checkpoints.files import write_whole
-from .core.report import Report
+from .stopping.report import Report
 
 FORMAT = 1
 

@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from .core.console import announce
-from .core.hooks import NamedStep
-from .core.namespace import Namespace
-from .core.run import Run
 from .resume.keeper import StopKeeper
+from .stopping.console import announce
+from .stopping.report import NamedStep
+from .stopping.run import Run
+from .trainer.namespace import Namespace
 
 
 def requeue_signal(trainer: Any, lightning: Namespace) -> int | None:
@@ -30,7 +30,7 @@ class RequeueKeeper(StopKeeper):
         return bool(self.trainer.state.fn == "fit")
 
     def saving_steps(self, error: BaseException) -> Iterator[NamedStep]:
-        if self.run.stop.signum != self._signum:
+        if self.run.request.signal != self._signum:
             yield from super().saving_steps(error)
             return
         if self.run.has_stopped_safely and self.has_progress:
@@ -38,7 +38,7 @@ class RequeueKeeper(StopKeeper):
             if self.checkpoint is None:
                 return  # the job would come back only to repeat its work, again and again
         # Before the hooks, which may take longer than the job has left.
-        if self.trainer.is_global_zero and isinstance(error, SystemExit) and error is self.run.stop.raised:
+        if self.trainer.is_global_zero and isinstance(error, SystemExit) and error is self.run.request.raised:
             yield "requeue job", _requeue
 
     def _save_for_requeue(self) -> None:

@@ -21,7 +21,7 @@ import psutil
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure, last_report
-from lightning_graceful.core.run import current_run
+from lightning_graceful.stopping.run import current_run
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from support.jobs import SESSION_VARIABLE, signal_child, signal_group, signal_self, wait_for
@@ -62,7 +62,7 @@ if sys.version_info < (3, 12):
 
 def await_request():
     """Stock Lightning has no run to ask."""
-    wait_for(lambda: current_run() is None or current_run().stop.signum, 30)
+    wait_for(lambda: current_run() is None or current_run().request.signal, 30)
 
 
 def act(action):

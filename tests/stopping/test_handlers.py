@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning_graceful import last_report
-from lightning_graceful.core import stop as stop_module
-from lightning_graceful.core.stop import Phase, Stop
+from lightning_graceful.stopping import request as stop_module
+from lightning_graceful.stopping.request import Phase, StopRequest
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from support.jobs import Fork, output, signal_group, signal_self, wait_for
@@ -165,7 +165,7 @@ PLACES += ["on_train_epoch_end", "on_save_checkpoint", "on_exception", "on_train
 @pytest.mark.fault
 def test_no_request_is_lost_and_no_step_runs_twice():
     clock = [0.0]
-    Stop.__init__.__defaults__ = (lambda: clock[0],)
+    StopRequest.__init__.__defaults__ = (lambda: clock[0],)
 
     @settings(max_examples=120, derandomize=True, deadline=None, database=None)
     @given(
@@ -199,7 +199,7 @@ def test_no_request_is_lost_and_no_step_runs_twice():
 
 def test_the_rules_for_presses():
     now = [0.0]
-    stop = Stop(SystemExit, lambda: now[0])
+    stop = StopRequest(SystemExit, lambda: now[0])
     stop.phase = Phase.WORKING
 
     def press_after(seconds):

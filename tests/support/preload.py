@@ -10,4 +10,4 @@ for name in [name for name in os.environ if name.startswith(("PL_", "SLURM_"))]:
     del os.environ[name]
 
 # Each of these would otherwise cost every job up to a second.
-quick_import("pytorch_lightning", "torch._dynamo", "s3fs", "lightning_graceful.patching.apply")
+quick_import("pytorch_lightning", "torch._dynamo", "s3fs", "lightning_graceful.trainer.apply")

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..core.console import last_words
-from ..core.process import die_by
-from ..core.run import Run
+from ..stopping.console import last_words
+from ..stopping.process import die_by
+from ..stopping.run import Run
 from .agreement import Agreement, Failure
 from .board import Board, group_stores
 from .children import CHILDREN, describe_exit
@@ -61,14 +61,14 @@ class Coordinator:
     def leave(self) -> None:
         """Wait for the other ranks. Launchers kill the rest once one exits, and rank 0 takes the store with it."""
         self._left_at = time.monotonic()
-        presses = max(self._run.stop.presses, 1)
+        presses = max(self._run.request.presses, 1)
         self.wake()
         give_up_at = self._left_at + self._timeout + 2 * _GOODBYE_SECONDS
-        while self._thread.is_alive() and time.monotonic() < give_up_at and self._run.stop.presses <= presses:
+        while self._thread.is_alive() and time.monotonic() < give_up_at and self._run.request.presses <= presses:
             self._thread.join(_IDLE_POLL_SECONDS)
         if self._deadline is not None:
             self._deadline.cancel()
-        if self._run.stop.ending:
+        if self._run.request.ending:
             CHILDREN.dismiss(self._timeout)
             if self.agreement is None:  # they would wait for us to join the process group
                 CHILDREN.kill()
@@ -110,10 +110,10 @@ class Coordinator:
     def _await_rendezvous(self) -> None:
         """The main thread may be in ``init_process_group``, which nothing interrupts. There is nothing to save yet."""
         self._hear_launcher()
-        stop, dead = self._run.stop, CHILDREN.dead()
+        stop, dead = self._run.request, CHILDREN.dead()
         if stop.ending or not (dead or stop.waited > _RENDEZVOUS_SECONDS):
             return
-        signum = stop.signum or next((-code for code in dead.values() if -code in self._run.listener.signals), None)
+        signum = stop.signal or next((-code for code in dead.values() if -code in self._run.listener.signals), None)
         if signum is not None:
             CHILDREN.kill()
             die_by(signum)
@@ -121,10 +121,10 @@ class Coordinator:
         self._end_process(f"{RankFailedError(rank, describe_exit(code))}, before it had joined the process group.")
 
     def _exchange(self, agreement: Agreement) -> None:
-        stop, board = self._run.stop, agreement.board
+        stop, board = self._run.request, agreement.board
         self._hear_launcher()
-        is_holding = stop.signum is not None
-        agreement.tell(stop.signum, stop.presses)
+        is_holding = stop.signal is not None
+        agreement.tell(stop.signal, stop.presses)
         if self.has_failed_step:
             board.post("failed step", None)
         # Looked up before the news: once the ranks have agreed that the call is over, they are free to exit.
@@ -162,7 +162,7 @@ class Coordinator:
     def _pass_deadline(self, verdict: Failure) -> None:
         self.release()
         is_orderly = verdict.is_on_all_ranks or verdict.is_stop or self._run.has_stopped_safely
-        if not self._is_leaving and not (is_orderly and self._run.stop.ending):
+        if not self._is_leaving and not (is_orderly and self._run.request.ending):
             late = f"This rank has not shut down within rank_timeout ({self._timeout:g} s)"
             self._end_process(f"{RankFailedError(verdict.rank, verdict.reason)}\n{late}, and is ended.")
 
@@ -173,14 +173,14 @@ class Coordinator:
         os._exit(1)
 
     def _may_leave(self, agreement: Agreement) -> bool:
-        if not self._run.stop.ending or time.monotonic() - self._left_at > self._timeout:
+        if not self._run.request.ending or time.monotonic() - self._left_at > self._timeout:
             return True
         agreement.board.vote("left", None)
         return agreement.board.count("left") >= agreement.board.world_size - len(agreement.absent)
 
     def _say_goodbye(self, agreement: Agreement) -> None:
         # A rank that finds the store gone takes that for a failure, so a finished run gives it all the time.
-        patience = _GOODBYE_SECONDS + (0 if self._run.stop.ending else self._timeout)
+        patience = _GOODBYE_SECONDS + (0 if self._run.request.ending else self._timeout)
         board, deadline = agreement.board, time.monotonic() + patience
         gone = board.count("gone", 1)
         while board.rank == 0 and gone < board.world_size - len(agreement.absent) and time.monotonic() < deadline:

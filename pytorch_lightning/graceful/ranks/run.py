@@ -10,12 +10,12 @@ from typing import Any
 import torch.distributed as dist
 
 from ..configuration import Settings
-from ..core.console import announce
-from ..core.namespace import Namespace
-from ..core.process import unblock
-from ..core.report import describe
-from ..core.run import Run
-from ..core.stop import Phase
+from ..stopping.console import announce
+from ..stopping.process import unblock
+from ..stopping.report import describe
+from ..stopping.request import Phase
+from ..stopping.run import Run
+from ..trainer.namespace import Namespace
 from .agreement import END, Agreement, Failure, Position
 from .children import CHILDREN
 from .coordinator import Coordinator
@@ -40,9 +40,9 @@ class RankRun(Run):
         self._coordinator = Coordinator(self, launcher_news)
         self._agreement: Agreement | None = None
         self._position: Position = (0, 0)
-        self.stop.on_news = self._coordinator.wake
+        self.request.on_news = self._coordinator.wake
         if dist.is_torchelastic_launched():
-            self.stop.repeat_signal = signal.SIGTERM
+            self.request.repeat_signal = signal.SIGTERM
 
     @property
     def is_connected(self) -> bool:
@@ -74,7 +74,7 @@ class RankRun(Run):
         """Wraps ``prepare_data``, the first of the user's code to run once the process group exists."""
         self._coordinator.connect()
         self._agreement = self._coordinator.agreement
-        self.stop.phase = Phase.STARTING
+        self.request.phase = Phase.STARTING
         self.raise_if_urgent()
         original(data_connector)
 
@@ -107,7 +107,7 @@ class RankRun(Run):
         assert agreement is not None
         # In this order, the coordinator never votes for a point that this thread then passes unseen.
         before, agreement.passed = agreement.passed, self._position
-        if self.stop.signum is None and self._coordinator.verdict is None:
+        if self.request.signal is None and self._coordinator.verdict is None:
             return False
         with agreement.voting:
             if not agreement.board.has_voted("position"):
@@ -131,7 +131,7 @@ class RankRun(Run):
         assert agreement.target is not None
         if agreement.signum is not None:  # ranks may have had different signals; the first one counts for all
             self.listener.hear(agreement.signum)
-            self.stop.signum = agreement.signum
+            self.request.signal = agreement.signum
         return agreement.target
 
     def raise_if_abandoned(self) -> None:
@@ -139,8 +139,8 @@ class RankRun(Run):
             raise self._error_for(self._coordinator.verdict)
 
     def _error_for(self, verdict: Failure) -> BaseException:
-        if verdict.is_stop and self.stop.signum is not None:
-            return self.stop.exception()
+        if verdict.is_stop and self.request.signal is not None:
+            return self.request.exception()
         return RankFailedError(verdict.rank, verdict.reason)
 
     def explain(self, error: BaseException) -> BaseException:
@@ -149,7 +149,7 @@ class RankRun(Run):
             return error
         if isinstance(error, KeyboardInterrupt):
             self.listener.hear(signal.SIGINT)
-        is_stop = error is self.stop.raised or isinstance(error, KeyboardInterrupt)
+        is_stop = error is self.request.raised or isinstance(error, KeyboardInterrupt)
         # gloo reports a lost peer as a bare RuntimeError.
         may_be_symptom = type(error) is RuntimeError or isinstance(error, dist.DistError)
         agreement.own_failure = Failure(agreement.board.rank, describe(error), is_stop, may_be_symptom)

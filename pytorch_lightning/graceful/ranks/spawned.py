@@ -18,12 +18,12 @@ from typing import Any
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from ..configuration import Settings
-from ..core.call import _call_and_handle_interrupt, interrupt_policy
-from ..core.namespace import Namespace
-from ..core.protection import start_resource_tracker, start_with_signals_blocked
-from ..core.report import Report, describe, last_report, store_report
-from ..core.run import Run
-from ..core.shutdown import make_report
+from ..stopping.call import _call_and_handle_interrupt, interrupt_policy
+from ..stopping.report import Report, describe, last_report, store_report
+from ..stopping.run import Run
+from ..stopping.shutdown import make_report
+from ..trainer.namespace import Namespace
+from ..workers.protection import start_resource_tracker, start_with_signals_blocked
 from .children import describe_exit
 from .errors import RankFailedError
 from .run import RankRun
@@ -89,12 +89,12 @@ class LauncherRun(Run):
     def __init__(self, trainer: Any, lightning: Namespace, settings: Settings, signals: Collection[int]) -> None:
         super().__init__(trainer, lightning, settings, signals)
         self._news = multiprocessing.RawArray("i", 2)
-        self.stop.on_news = self._pass_on
+        self.request.on_news = self._pass_on
 
     def _pass_on(self) -> None:
-        self._news[1], self._news[0] = self.stop.presses, self.stop.signum
-        self.stop.notices.clear()  # rank 0 prints them
-        self.stop.answer()
+        self._news[1], self._news[0] = self.request.presses, self.request.signal
+        self.request.notices.clear()  # rank 0 prints them
+        self.request.answer()
 
     def start_process(self, start: Callable[[Any], None], process: Any) -> None:
         start_with_signals_blocked(process, lambda: start(process), self.listener.signals)
@@ -128,13 +128,13 @@ class LauncherRun(Run):
             return own[0]
         if isinstance(crash, ProcessExitedException):
             if -crash.exit_code in self.listener.signals:
-                self.stop.hear(-crash.exit_code)
-                return self.stop.exception()
+                self.request.hear(-crash.exit_code)
+                return self.request.exception()
             first_rank = self.trainer.strategy.node_rank * self.trainer.strategy.num_processes
             return RankFailedError(first_rank + crash.error_index, describe_exit(crash.exit_code))
         if failures or ended_badly:
             return failures[0] if failures else ended_badly[0].error()
-        return crash or (None if self.stop.signum is None else self.stop.exception())
+        return crash or (None if self.request.signal is None else self.request.exception())
 
     def _mark_interrupted(self, report: Report, error: BaseException) -> None:
         trainer = self.trainer

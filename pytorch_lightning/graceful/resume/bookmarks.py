@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..core.run import Run
+from ..stopping.run import Run
 from . import metrics
 from .data import Data
 from .loaders import Later

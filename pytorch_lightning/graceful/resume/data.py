@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..core.run import Run
+from ..stopping.run import Run
 from .loaders import FollowedLoader, Later, Opening, length_of
 from .stored import State
 
@@ -129,7 +129,7 @@ class Data:
         is_shown = bool(numbers) and self._run.trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None)
         with tqdm(numbers, desc="Replaying to the stop", unit="batch", disable=not is_shown) as shown:
             for number in shown:
-                if self._run.can_stop_alone and self._run.stop.signum is not None:
+                if self._run.can_stop_alone and self._run.request.signal is not None:
                     self._run.stop_safely()
                 yield number
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from ..core.console import announce
-from ..core.hooks import NamedStep
-from ..core.protection import is_loader_worker
-from ..core.run import Run
+from ..stopping.console import announce
+from ..stopping.report import NamedStep
+from ..stopping.run import Run
+from ..workers.protection import is_loader_worker
 from . import stop_files, stored
 from .bookmarks import Bookmarks, Place
 from .data import Data
@@ -17,6 +17,8 @@ from .restore import Restore, gather, warn_inexact
 
 class StopKeeper:
     """Each method that takes ``original`` wraps the seam that ``patching.seams`` lists it for."""
+
+    can_stop_within_accumulation = False
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -39,6 +41,10 @@ class StopKeeper:
             yield "save stop checkpoint", self._save_stop_checkpoint
         else:
             self.checkpoint = self._source
+
+    @property
+    def will_save(self) -> bool:
+        return self.trainer.state.fn == "fit" and self._saves()
 
     def _saves(self) -> bool:
         return self.run.settings.checkpoint and not self.trainer.fast_dev_run and self._checkpointer() is not None

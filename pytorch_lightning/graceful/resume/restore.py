@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..core.recovery import end_restart
-from ..core.run import Run
+from ..stopping.run import Run
+from ..trainer.recovery import end_restart
 from . import metrics
 from .bookmarks import run_generators
 from .data import Data

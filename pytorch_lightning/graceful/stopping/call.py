@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from .report import store_report
+from .request import Phase
 from .run import Run
 from .shutdown import Shutdown, make_report
-from .stop import Phase
 
 
 def _call_and_handle_interrupt(run: Run, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -19,9 +19,9 @@ def _call_and_handle_interrupt(run: Run, trainer_fn: Callable[..., Any], *args: 
             except BaseException as error:
                 Shutdown(run, error).perform()
                 raise
-        if run.stop.signum is not None:  # it came while the handlers were being put back
+        if run.request.signal is not None:  # it came while the handlers were being put back
             run.set_status("interrupted")
-            store_report(run.trainer, make_report(run, late := run.stop.exception()))
+            store_report(run.trainer, make_report(run, late := run.request.exception()))
             raise late
         store_report(run.trainer, make_report(run))
         return result
@@ -47,9 +47,9 @@ def _call(run: Run, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -
             run.finish()
             return result
         finally:
-            run.stop.phase = Phase.SHIELDED
+            run.request.phase = Phase.SHIELDED
     except BaseException as error:
-        run.stop.ending = True
+        run.request.ending = True
         explained = run.explain(error)
         if explained is error:
             raise

@@ -24,14 +24,14 @@ class Phase(Enum):
     SHIELDED = auto()  # our own bookkeeping: nothing raises
 
 
-class Stop:
+class StopRequest:
     def __init__(self, sigterm_exception: type[SystemExit], clock: Callable[[], float] = time.monotonic) -> None:
         self._sigterm_exception = sigterm_exception
         self._clock = clock
         self._pressed_at = -math.inf
         self._insisted_at: float | None = None
         self.phase = Phase.SHIELDED
-        self.signum: int | None = None
+        self.signal: int | None = None
         self.requested_at = math.inf
         self.presses = 0
         self.repeat_signal: int | None = None  # what a launcher turns the presses after the first into
@@ -56,10 +56,10 @@ class Stop:
     def hear(self, signum: int, presses: int = 0) -> bool:
         """Take word of a signal from a worker, a launcher or a rank. Returns whether it was news."""
         presses = max(presses, int(signum == signal.SIGINT))
-        if self.signum is not None and presses <= self.presses:
+        if self.signal is not None and presses <= self.presses:
             return False
-        if self.signum is None:
-            self.requested_at, self.signum = self._clock(), signum
+        if self.signal is None:
+            self.requested_at, self.signal = self._clock(), signum
         if presses:
             self._count_press(presses)
         else:
@@ -86,7 +86,7 @@ class Stop:
     @property
     def is_urgent(self) -> bool:
         """Whether the main thread should raise wherever it is."""
-        if self.phase is Phase.STARTING and self.signum is not None and self.raised is None:
+        if self.phase is Phase.STARTING and self.signal is not None and self.raised is None:
             return True
         return self.phase is not Phase.SHIELDED and self._insisted_at is not None
 
@@ -96,12 +96,12 @@ class Stop:
 
     def exception(self) -> BaseException:
         """The exception that ends the call for this request."""
-        assert self.signum is not None
-        if self.signum == signal.SIGINT or self._insisted_at is not None:
+        assert self.signal is not None
+        if self.signal == signal.SIGINT or self._insisted_at is not None:
             self.raised = KeyboardInterrupt()
         else:
-            hung_up = self.signum == getattr(signal, "SIGHUP", None)
-            self.raised = self._sigterm_exception(128 + (self.signum if hung_up else int(signal.SIGTERM)))
+            hung_up = self.signal == getattr(signal, "SIGHUP", None)
+            self.raised = self._sigterm_exception(128 + (self.signal if hung_up else int(signal.SIGTERM)))
         if self.cause is not None and not self.ending:
             self.raised.__cause__ = self.cause
         self.answer()

@@ -1,14 +1,13 @@
 """Calls a hook on one receiver at a time, which Lightning cannot do, and pairs ``on_train_start`` with its end."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from ..stopping.report import NamedStep
 from .namespace import Namespace
-
-NamedStep = tuple[str, Callable[[], object]]
 
 
 class Hooks:

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..checkpoints.keeper import make_keeper
 from ..configuration import SettingError, Settings, current_settings, is_enabled
-from ..core.call import _call_and_handle_interrupt
-from ..core.namespace import Namespace
-from ..core.run import Run, without_current_run
-from ..core.signals import STOP_SIGNALS
 from ..ranks.run import RankRun
 from ..report_file import write_report
-from ..resume.keeper import StopKeeper
-from ..slurm import RequeueKeeper, requeue_signal
+from ..slurm import requeue_signal
+from ..stopping.call import _call_and_handle_interrupt
+from ..stopping.run import Run, without_current_run
+from ..stopping.signals import STOP_SIGNALS
+from .namespace import Namespace
 
 
 def call_trainer(
@@ -57,8 +57,7 @@ def _signals(trainer: Any, lightning: Namespace) -> tuple[int, ...]:
 
 
 def _equip(run: Run) -> None:
-    requeue = requeue_signal(run.trainer, run.lightning)
-    run.keeper = StopKeeper(run) if requeue is None else RequeueKeeper(run, requeue)
+    run.keeper = make_keeper(run)
     run.publish = partial(write_report, run.trainer)
 
 

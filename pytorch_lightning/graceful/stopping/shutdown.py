@@ -9,10 +9,9 @@ from dataclasses import replace
 from functools import partial
 
 from .chaining import attach, chain_kept
-from .hooks import NamedStep
-from .report import Reason, Report, Step, Worker, describe, store_report
+from .report import NamedStep, Reason, Report, Step, Worker, describe, store_report
+from .request import Phase
 from .run import Run
-from .stop import Phase
 
 
 class Shutdown:
@@ -48,7 +47,7 @@ class Shutdown:
     def _mark_interrupted(self) -> None:
         run = self._run
         run.set_status("interrupted")
-        if run.stop.signum == signal.SIGTERM:
+        if run.request.signal == signal.SIGTERM:
             self._trainer._signal_connector.received_sigterm = True
         run.workers.silence()
         run.listener.flush_notices()
@@ -79,7 +78,7 @@ class Shutdown:
             self._guard(name, step)
 
     def _guard(self, name: str, step: Callable[[], object]) -> None:
-        stop, began = self._run.stop, time.perf_counter()
+        stop, began = self._run.request, time.perf_counter()
         with chain_kept(self._error):
             try:
                 try:
@@ -117,7 +116,7 @@ def make_report(run: Run, error: BaseException | None = None) -> Report:
     return Report(
         call=run.trainer.state.fn.value,
         reason=reason,
-        signal=None if run.stop.signum is None else signal.Signals(run.stop.signum).name,
+        signal=None if run.request.signal is None else signal.Signals(run.request.signal).name,
         exception=None if error is None else describe(error),
         epoch=run.trainer.current_epoch,
         step=run.trainer.global_step,

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from .signals import Listener
-from .stop import Stop
-from .worker_shutdown import FORK_SERVER_GONE
+from ..stopping.request import StopRequest
+from ..stopping.signals import Listener
+from .shutdown import FORK_SERVER_GONE
 
 # A lost connection to a dying worker can be noticed before its death is.
 _DEATH_LAG_SECONDS = 0.2
@@ -19,7 +19,7 @@ _DIED_STARTING = 1
 
 
 class Deaths:
-    def __init__(self, stop: Stop, listener: Listener, processes: Callable[[], list[Any]]) -> None:
+    def __init__(self, stop: StopRequest, listener: Listener, processes: Callable[[], list[Any]]) -> None:
         self._listener = listener
         self._stop = stop
         self._processes = processes
@@ -40,7 +40,7 @@ class Deaths:
             return False
         if -signal.SIGINT in codes:
             self._stop.hear(signal.SIGINT)
-        if self._stop.signum is None:
+        if self._stop.signal is None:
             return False
         self._stop.cause = self._stop.cause or error
         return True

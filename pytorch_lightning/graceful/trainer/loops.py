@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
-from ..core.recovery import forget_unfinished_epoch
-from ..core.report import last_report
-from ..core.run import Run, current_run
-from ..core.shadowing import shadowed
+from ..stopping.report import last_report
+from ..stopping.run import Run, current_run
+from ..stopping.shadowing import shadowed
+from .recovery import forget_unfinished_epoch
 
 Original = Callable[..., Any]
 
@@ -39,7 +39,7 @@ def with_batch_point(original: Original) -> Original:
     @wraps(original)
     def advance(loop: Any, data_fetcher: Any) -> None:
         run = current_run()
-        if run is not None and (run.stop.signum is not None or not run.can_stop_alone):
+        if run is not None and (run.request.signal is not None or not run.can_stop_alone):
             run.batch_point(loop)
         original(loop, data_fetcher)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 
-from ..core.run import Run
-from ..core.stop import Phase
+from ..stopping.request import Phase
+from ..stopping.run import Run
 
 Original = Callable[..., Any]
 
@@ -17,9 +17,9 @@ def only_after_success(run: Run, original: Original, callback: Any, trainer: Any
 
 
 def swap_averaged_weights(run: Run, original: Original, callback: Any, module: Any) -> None:
-    with run.stop.during(Phase.SHIELDED):
+    with run.request.during(Phase.SHIELDED):
         original(callback, module)
-        if not run.stop.ending:
+        if not run.request.ending:
             run.recovery.note_swap(callback)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 
-from ..core.recovery import end_restart
-from ..core.run import Run
-from ..core.shadowing import shadowed
-from ..core.stop import Phase
+from ..stopping.request import Phase
+from ..stopping.run import Run
+from ..stopping.shadowing import shadowed
+from .recovery import end_restart
 
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches")
 
@@ -22,7 +22,7 @@ def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, m
     first_save = ExitStack()
     run.is_tuning = True
     try:
-        with run.stop.during(Phase.WORKING), first_save:
+        with run.request.during(Phase.WORKING), first_save:
             # Its first act is to save the Trainer's state, under a name that only it knows.
             note = partial(_note_first_save, trainer, first_save, saved_paths)
             first_save.enter_context(shadowed(trainer, "save_checkpoint", note))
@@ -30,7 +30,7 @@ def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, m
     except tuner_exit:
         raise
     except BaseException:
-        with run.stop.during(Phase.SHIELDED), suppress(Exception):  # the exception at hand is the one that matters
+        with run.request.during(Phase.SHIELDED), suppress(Exception):  # the exception at hand is the one that matters
             give_back.close()
             for path in saved_paths if trainer.world_size == 1 else ():
                 _restore_if_left(trainer, path)

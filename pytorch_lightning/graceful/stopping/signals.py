@@ -1,4 +1,4 @@
-"""Turns the process's signals into requests on a ``Stop``, for the length of one call.
+"""Turns the process's signals into requests on a ``StopRequest``, for the length of one call.
 
 Python runs a handler only when the main thread is between two bytecodes, which may be never. The wakeup fd gets a
 byte at once, so a thread reads that too. Each byte is read by exactly one of the two, so no press counts twice.
@@ -16,15 +16,15 @@ from typing import Any
 
 from .console import announce
 from .process import CAN_BLOCK, blocked, die_by, is_main_thread
-from .stop import Stop
+from .request import StopRequest
 
 STOP_SIGNALS = tuple(int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 _WAKE = b"\0"
 
 
 class Listener:
-    def __init__(self, stop: Stop, signals: Collection[int], give_up: Callable[[], None]) -> None:
-        self.stop = stop
+    def __init__(self, stop: StopRequest, signals: Collection[int], give_up: Callable[[], None]) -> None:
+        self.request = stop
         self.signals = signals
         self._give_up = give_up
         self._on_main_thread = is_main_thread()
@@ -104,7 +104,7 @@ class Listener:
             signal.set_wakeup_fd(current)
 
     def read(self) -> None:
-        """Move what has arrived into the ``Stop``."""
+        """Move what has arrived into the ``StopRequest``."""
         with self._reading:
             arrived = _pending(self._own)
             if arrived and self._previous_wakeup_fd != -1:
@@ -113,7 +113,7 @@ class Listener:
             for signum in arrived:
                 if signum in self.signals and self._is_ours(signum):
                     self._unhandled.add(signum)
-                    self.stop.receive(signum)
+                    self.request.receive(signum)
             for signum in _pending(self._copies):
                 if signum in self.signals and self._is_ours(signum):
                     self.hear(signum)
@@ -121,26 +121,31 @@ class Listener:
     def hear(self, signum: int, presses: int = 0) -> None:
         """Take word of a signal that went to another process, and interrupt the main thread if it cannot wait."""
         with self._reading:
-            if not self.stop.hear(signum, presses):
+            if not self.request.hear(signum, presses):
                 return
         self._wake()
         urgent = int(signal.SIGINT) if presses > 1 else signum
         main_thread = threading.main_thread().ident
-        if self.stop.is_urgent and CAN_BLOCK and main_thread and signal.getsignal(urgent) is self._handlers.get(urgent):
+        if (
+            self.request.is_urgent
+            and CAN_BLOCK
+            and main_thread
+            and signal.getsignal(urgent) is self._handlers.get(urgent)
+        ):
             signal.pthread_kill(main_thread, urgent)
 
     def handle(self, signum: int) -> None:
         with self._reading:
             self.read()
             if signum not in self._unhandled:  # someone has replaced the wakeup fd
-                self.stop.receive(signum)
+                self.request.receive(signum)
             self._unhandled.discard(signum)
         self._wake()
 
     def flush_notices(self) -> None:
         with self._announcing:
-            while self.stop.notices:
-                announce(self.stop.notices.popleft())
+            while self.request.notices:
+                announce(self.request.notices.popleft())
 
     def _wake(self) -> None:
         with suppress(OSError):
@@ -153,11 +158,11 @@ class Listener:
             selector.register(self._copies, selectors.EVENT_READ)
             while self._is_watching:
                 self.read()
-                if self.stop.given_up:
-                    self.stop.given_up = False
+                if self.request.given_up:
+                    self.request.given_up = False
                     self._give_up()
                 self.flush_notices()
-                for check in tuple(self.while_stopping) if self.stop.signum is not None else ():
+                for check in tuple(self.while_stopping) if self.request.signal is not None else ():
                     check()
                 # Another reader may take the byte that was meant to wake this thread, hence the timeout.
                 if self._is_watching:
@@ -171,7 +176,7 @@ class _Handler:
         self.previous = previous
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
-        listener, stop = self._listener, self._listener.stop
+        listener, stop = self._listener, self._listener.request
         if self._is_chaining:  # the user's handler calls the one that it replaced
             return
         if listener.has_ended:  # someone saved this handler during the call, and still uses it

@@ -1,14 +1,23 @@
 """Lightning ships the same code under two names. This is the one module that knows them, and their versions."""
 
+from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 SUPPORTED_VERSIONS = ((2, 4), (2, 5), (2, 6))
 
 
-class Namespace(NamedTuple):
+@dataclass(frozen=True)
+class Namespace:
     name: str
-    fabric: str
+    fabric_name: str
+
+    if TYPE_CHECKING:  # the type checker takes either name for the first
+        import lightning_fabric as fabric
+        import pytorch_lightning as pl
+    else:
+        pl = property(lambda self: import_module(self.name))
+        fabric = property(lambda self: import_module(self.fabric_name))
 
     @property
     def version(self) -> str:
@@ -24,7 +33,7 @@ class Namespace(NamedTuple):
         if module.startswith("."):
             module = self.name + module
         elif module.startswith("fabric."):
-            module = self.fabric + module.removeprefix("fabric")
+            module = self.fabric_name + module.removeprefix("fabric")
         found = import_module(module)
         for attribute in filter(None, attributes.split(".")):
             found = getattr(found, attribute)

@@ -10,22 +10,30 @@ from typing import Any, Protocol
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 
 from ..configuration import Settings
+from ..trainer.hooks import Hooks
+from ..trainer.host import Host
+from ..trainer.namespace import Namespace
+from ..trainer.recovery import Recovery
+from ..workers.protection import is_loader_worker
+from ..workers.workers import Workers
 from .console import announce, is_notebook_kernel, last_words, surviving_closed_output
-from .hooks import Hooks, NamedStep
-from .namespace import Namespace
 from .process import die_by
-from .protection import is_loader_worker
-from .recovery import Recovery
-from .report import Report
+from .report import NamedStep, Report
+from .request import Phase, StopRequest
 from .signals import STOP_SIGNALS, Listener
-from .stop import Phase, Stop
-from .workers import Workers
 
 
 class Keeper(Protocol):
     """Saves a stopped run."""
 
-    checkpoint: str | None
+    @property
+    def checkpoint(self) -> str | None: ...
+
+    @property
+    def will_save(self) -> bool: ...
+
+    @property
+    def can_stop_within_accumulation(self) -> bool: ...
 
     def saving_steps(self, error: BaseException) -> Iterable[NamedStep]: ...
 
@@ -39,11 +47,12 @@ class Run:
         self.trainer = trainer
         self.lightning = lightning
         self.settings = settings
+        self.host = Host(trainer, lightning)
         # A call from inside a hook is part of the outer run's step: the outer run keeps the signals and stops later.
         self.outer = current_run()
-        self.stop = Stop(lightning.get(".utilities.exceptions:SIGTERMException"))
-        self.listener: Listener = self.outer.listener if self.outer else Listener(self.stop, signals, self.give_up)
-        self.workers = Workers(self.stop, self.listener, settings.worker_timeout, self._while_waiting)
+        self.request = StopRequest(lightning.get(".utilities.exceptions:SIGTERMException"))
+        self.listener: Listener = self.outer.listener if self.outer else Listener(self.request, signals, self.give_up)
+        self.workers = Workers(self.request, self.listener, settings.worker_timeout, self._while_waiting)
         self.hooks = Hooks(trainer, lightning)
         self.recovery = Recovery(trainer, lightning)
         self.keeper: Keeper | None = None
@@ -51,6 +60,7 @@ class Run:
         self.has_stopped_safely = False
         self.is_restored = False
         self.is_tuning = False
+        self.progress = 0
         # Ids of the loggers, the profiler and the Trainer once a normal end has closed them; an error may follow.
         self.closed: set[int] = set()
 
@@ -58,14 +68,16 @@ class Run:
     def active(self) -> Iterator[None]:
         with ExitStack() as undo:
             if self.outer is None:
-                undo.enter_context(surviving_closed_output(lambda: self.stop.signum is not None or self.stop.ending))
+                undo.enter_context(
+                    surviving_closed_output(lambda: self.request.signal is not None or self.request.ending)
+                )
                 undo.enter_context(self.listener.listening())
             undo.enter_context(self.workers.watching())
             undo.callback(_current.reset, _current.set(self))
             yield
 
     def call(self, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.stop.phase = Phase.STARTING
+        self.request.phase = Phase.STARTING
         self.raise_if_urgent()
         return trainer_fn(*args, **kwargs)
 
@@ -73,27 +85,27 @@ class Run:
         self.trainer.state.status = self.lightning.get(".trainer.states:TrainerStatus")(status)
 
     def raise_if_urgent(self) -> None:
-        if self.stop.is_urgent:
-            raise self.stop.exception()
+        if self.request.is_urgent:
+            raise self.request.exception()
 
     def enter_loops(self) -> None:
         """From here on there is state to protect."""
-        self.stop.phase = Phase.WORKING
+        self.request.phase = Phase.WORKING
 
     # Safe points
 
     @property
     def is_between_hooks(self) -> bool:
         """Loops and loaders that a hook drives by itself have no safe points. The Tuner's do: it undoes their work."""
-        return self.trainer.lightning_module._current_fx_name is None or self.is_tuning
+        return not self.host.is_in_hook or self.is_tuning
 
     def training_point(self) -> None:
         """Before an epoch, a training batch or an evaluation."""
-        if self.stop.signum is not None:
+        if self.request.signal is not None:
             self.stop_safely()
 
     def batch_point(self, epoch_loop: Any) -> None:
-        if self.stop.signum is not None and not self.is_accumulating(epoch_loop):
+        if self.request.signal is not None and not self.is_accumulating(epoch_loop):
             self.stop_safely()
 
     def enter_evaluation(self, loop: Any) -> None:
@@ -106,7 +118,7 @@ class Run:
             self.recovery.leave_evaluation()
 
     def evaluated_batch(self, loop: Any) -> None:
-        if self.stop.signum is not None and self.is_within_evaluation(loop):
+        if self.request.signal is not None and self.is_within_evaluation(loop):
             self.stop_safely()
 
     def is_within_evaluation(self, loop: Any) -> bool:
@@ -116,10 +128,18 @@ class Run:
     def is_accumulating(self, epoch_loop: Any) -> bool:
         return bool(epoch_loop.batch_progress.current.ready % self.trainer.accumulate_grad_batches)
 
+    def stop_if_alone(self) -> None:
+        """A safe point that other ranks need not have, as while data is replayed."""
+        if self.can_stop_alone and self.request.signal is not None:
+            self.stop_safely()
+
+    def note_progress(self) -> None:
+        self.progress += 1
+
     def stop_safely(self) -> None:
-        self.stop.phase = Phase.SHIELDED
+        self.request.phase = Phase.SHIELDED
         self.has_stopped_safely = not self.is_tuning
-        raise self.stop.exception()
+        raise self.request.exception()
 
     # Waiting for workers, or for the main thread
 
@@ -127,23 +147,23 @@ class Run:
         if not is_loader_worker(process):
             return start(process)
         if self._is_start_in_vain():
-            self._while_waiting(self.stop.waited, False)
+            self._while_waiting(self.request.waited, False)
         return self.workers.start(process, lambda: start(process))
 
     def _is_start_in_vain(self) -> bool:
         """Starting a row of workers takes long, only to stop them again."""
-        if self.stop.signum is None:
+        if self.request.signal is None:
             return False
         # Within an epoch, or before the first step, it is part of fetching a batch and gets a slow worker's time.
         is_within_epoch = self.trainer.training and self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         is_fetching = is_within_epoch or not self.trainer.global_step
-        return not is_fetching or self.stop.waited > self.settings.worker_timeout
+        return not is_fetching or self.request.waited > self.settings.worker_timeout
 
     def _while_waiting(self, seconds: float, is_hopeless: bool) -> None:
-        if self.stop.ending:
+        if self.request.ending:
             return
         self.raise_if_abandoned()
-        if self.stop.signum is None:
+        if self.request.signal is None:
             return
         self.raise_if_urgent()
         trainer, patience = self.trainer, self.settings.worker_timeout
@@ -152,7 +172,7 @@ class Run:
             if not (trainer.training and self.is_accumulating(trainer.fit_loop.epoch_loop)) or seconds >= patience:
                 self.stop_safely()
         elif is_hopeless or (seconds >= MP_STATUS_CHECK_INTERVAL and self._step_fetches_its_batches()):
-            raise self.stop.exception()
+            raise self.request.exception()
 
     def _step_fetches_its_batches(self) -> bool:
         fetcher = getattr(self.trainer._active_loop, "_data_fetcher", None)
@@ -174,7 +194,7 @@ class Run:
     def finish(self) -> None:
         """The work is done. A request that came after the last safe point is raised here."""
         self.listener.read()
-        if self.stop.signum is not None:
+        if self.request.signal is not None:
             self.stop_safely()
 
     def raise_if_abandoned(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .report import Fate, Worker
+from ..stopping.report import Fate, Worker
 
 # Python reports this exit code for every child of a fork server that has died, even for a living one.
 FORK_SERVER_GONE = 255

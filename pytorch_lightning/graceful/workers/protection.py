@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from .process import CAN_BLOCK, blocked, is_main_thread, unblock
+from ..stopping.process import CAN_BLOCK, blocked, is_main_thread, unblock
 
 # Places in the argument list of torch's and torchdata's `_worker_loop`.
 DATASET, RESULT_QUEUE, INIT_FN = 1, 3, 9

@@ -1,10 +1,12 @@
 """What a finished, stopped or failed Trainer call leaves behind."""
 
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+NamedStep = tuple[str, Callable[[], object]]
 Reason = Literal["finished", "interrupted", "terminated", "failed"]
 Outcome = Literal["done", "failed", "abandoned"]
 Fate = Literal["left", "killed", "already dead"]

@@ -14,13 +14,13 @@ from typing import Any
 
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
 
-from .process import is_main_thread
+from ..stopping.process import is_main_thread
+from ..stopping.report import Worker
+from ..stopping.request import Phase, StopRequest
+from ..stopping.signals import Listener
+from .deaths import Deaths
 from .protection import protect, start_resource_tracker, start_with_signals_blocked
-from .report import Worker
-from .signals import Listener
-from .stop import Phase, Stop
-from .worker_deaths import Deaths
-from .worker_shutdown import stop_workers
+from .shutdown import stop_workers
 
 _SLICE_SECONDS = 0.05
 _WEDGED_SECONDS = 0.25
@@ -30,7 +30,7 @@ class Workers:
     """``while_waiting(seconds, is_hopeless)`` is called as the run waits for workers, and may raise to end the wait."""
 
     def __init__(
-        self, stop: Stop, listener: Listener, timeout: float, while_waiting: Callable[[float, bool], None]
+        self, stop: StopRequest, listener: Listener, timeout: float, while_waiting: Callable[[float, bool], None]
     ) -> None:
         self._stop = stop
         self._listener = listener

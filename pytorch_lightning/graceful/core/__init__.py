@@ -1,1 +1,0 @@
-"""Guarded teardown, signals and workers for one process. Nothing here imports from outside this folder."""

@@ -1,1 +1,0 @@
-"""Wires the package into Lightning and torch at run time."""

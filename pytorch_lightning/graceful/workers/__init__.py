@@ -1,0 +1,1 @@
+"""Protects, waits for and ends DataLoader workers."""

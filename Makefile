@@ -21,6 +21,10 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python $(PYTEST)
 
+.PHONY: test-heavy
+test-heavy: .venv/installed
+	$(BIN)/python -m pytest -q -m heavy
+
 # The short set on the oldest Lightning, laid over the development environment.
 test-oldest: .venv/installed
 	$(PIP) --no-deps --upgrade --target build/oldest pytorch-lightning==$(OLDEST) lightning==$(OLDEST)

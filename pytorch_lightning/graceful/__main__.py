@@ -23,7 +23,12 @@ def _status(lightning: Namespace) -> str:
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m lightning_graceful", description=__doc__).parse_args()
+    if sys.argv[1:2] == ["check"]:  # before argparse, which would read the script's own options
+        from .check import command
+
+        return command.main(sys.argv[2:])
+    epilog = "`check SCRIPT [ARGUMENTS]` tries whether a script resumes exactly."
+    argparse.ArgumentParser(prog="python -m lightning_graceful", description=__doc__, epilog=epilog).parse_args()
     try:
         settings = current_settings()._asdict()
         statuses = [_status(lightning) for lightning in (PYTORCH_LIGHTNING, LIGHTNING)]

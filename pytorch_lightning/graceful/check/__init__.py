@@ -1,0 +1,1 @@
+"""``python -m lightning_graceful check``: tries stops and resumes on a user's own script."""

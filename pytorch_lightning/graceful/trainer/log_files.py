@@ -1,0 +1,183 @@
+"""Continues the logs that are files in a ``version_N`` directory, by cutting them back to where they were."""
+
+import csv
+import io
+import os
+import posixpath
+import re
+import sys
+import warnings
+import zlib
+from abc import abstractmethod
+from typing import TYPE_CHECKING, cast
+from unittest.mock import patch
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from ..checkpoints.files import write_whole
+from .log_base import Log, Mark, subdirectories
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
+
+_CHECKED_BYTES = 1024
+_MOST_UNFLUSHED_VALUES = 2000
+_EVENTS = "events.out.tfevents."
+
+
+class _VersionedLog(Log):
+    logger: "CSVLogger | TensorBoardLogger"
+
+    @abstractmethod
+    def _holds(self, mark: Mark) -> bool:
+        """Whether the logger's directory has the very log that was marked."""
+
+    def earlier_directories(self) -> list[str]:
+        return list(self._versions().values()) if self._is_unversioned() else []
+
+    def adopt(self, mark: Mark, directory: str) -> None:
+        if not self._is_unversioned():
+            return
+        inside = url_to_fs(directory)[1] + "/"
+        versions = self._versions()
+        around = [number for number, path in versions.items() if inside.startswith(url_to_fs(path)[1] + "/")]
+        fresh, self.logger._version = self.logger._version, around[0] if around else mark["version"]
+        # A checkpoint from elsewhere says nothing about who has its number here.
+        if not around and not self._holds(mark):
+            self.logger._version = fresh
+
+    def _is_unversioned(self) -> bool:
+        # Under SLURM, Lightning's default logger takes the job's id, and a run can go on in another job.
+        is_job_id = isinstance(self.logger._version, int) and str(self.logger._version) == os.getenv("SLURM_JOB_ID")
+        return self.logger._experiment is None and (self.logger._version is None or is_job_id)
+
+    def _versions(self) -> dict[int, str]:
+        matches = {path: re.search(r"/version_(\d+)$", path) for path in subdirectories(self.logger.root_dir)}
+        return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
+
+    def _warn_of_gap(self, mark: Mark, path: str) -> None:
+        if self.logger.version == mark["version"]:
+            warnings.warn(f"{path} lacks some of what was logged before the checkpoint was saved.", stacklevel=1)
+
+
+class CsvLog(_VersionedLog):
+    logger: "CSVLogger"
+
+    @property
+    def _path(self) -> str:
+        return posixpath.join(self.logger.log_dir, "metrics.csv")
+
+    def mark(self) -> Mark | None:
+        if (writer := self.logger._experiment) is None:
+            return None
+        # A flush changes the steps of rows that are logged without one, so a few rows rather go into the mark.
+        if sum(map(len, writer.metrics)) > _MOST_UNFLUSHED_VALUES:
+            writer.save()
+        fs, path = url_to_fs(self._path)
+        size = fs.size(path) if fs.exists(path) else 0
+        return Mark(
+            version=self.logger.version,
+            columns=[str(key) for key in writer.metrics_keys],
+            size=size,
+            checksum=zlib.crc32(fs.cat_file(path, start=max(0, size - _CHECKED_BYTES)) if size else b""),
+            unflushed=[{str(key): _cell(value) for key, value in row.items()} for row in writer.metrics],
+        )
+
+    def adopt(self, mark: Mark, directory: str) -> None:
+        super().adopt(mark, directory)
+        if self.logger._version is None or self.logger._experiment is not None or not self.is_writer:
+            return
+        # A new writer would delete the file, and know none of its columns.
+        fabric = next(cls for cls in reversed(type(self.logger).__mro__) if cls.__name__ == "CSVLogger")
+        with patch.object(sys.modules[fabric.__module__]._ExperimentWriter, "_check_log_dir_exists", lambda _: None):
+            self.logger.experiment.metrics_keys = list(self._read().fieldnames or ())
+
+    def rewind(self, mark: Mark) -> None:
+        content = self._as_marked(mark)
+        if content is None:
+            self._warn_of_gap(mark, self._path)
+            return
+        fs, path = url_to_fs(self._path)
+        if content:
+            write_whole(self._path, content)
+        elif self.logger.version != mark["version"]:
+            return
+        elif fs.exists(path):
+            fs.rm_file(path)
+        writer = self.logger.experiment
+        writer.metrics_keys = list(mark["columns"])
+        writer.metrics = cast("list[dict[str, float]]", list(mark["unflushed"]))
+
+    def _holds(self, mark: Mark) -> bool:
+        return bool(self._as_marked(mark)) if mark["size"] else not self._read().fieldnames
+
+    def _read(self) -> "csv.DictReader[str]":
+        fs, path = url_to_fs(self._path)
+        content = io.BytesIO(fs.cat_file(path) if fs.exists(path) else b"")
+        # A kill can cut the last character in two.
+        return csv.DictReader(io.TextIOWrapper(content, newline="", errors="surrogateescape"))
+
+    def _as_marked(self, mark: Mark) -> bytes | None:
+        """A new column makes Lightning rewrite each row, so the marked size holds only with the marked columns."""
+        content = io.BytesIO()
+        text = io.TextIOWrapper(content, newline="", errors="surrogateescape")
+        writer = csv.DictWriter(text, mark["columns"], extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(self._read())
+        text.flush()
+        marked = content.getvalue()[: mark["size"]]
+        is_same = len(marked) == mark["size"] and zlib.crc32(marked[-_CHECKED_BYTES:]) == mark["checksum"]
+        return marked if is_same else None
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+class TensorBoardLog(_VersionedLog):
+    """TensorBoard's own ``purge_step`` does not serve: validation counts its steps apart, and a step has many rows."""
+
+    logger: "TensorBoardLogger"
+
+    def mark(self) -> Mark | None:
+        if self.logger._experiment is None:
+            return None
+        self.logger._experiment.flush()
+        return Mark(version=self.logger.version, files=self._event_files())
+
+    def rewind(self, mark: Mark) -> None:
+        if not self._holds(mark):
+            self._warn_of_gap(mark, self.logger.log_dir)
+            return
+        self.logger.experiment.close()  # it opens a new file when it next writes
+        fs, root = url_to_fs(self.logger.log_dir)
+        found = self._event_files()
+        for name, size in found.items():
+            path, marked = f"{root}/{name}", mark["files"].get(name)
+            if marked is None:
+                # Kept under a name that TensorBoard passes over, in case another program wrote it.
+                fs.mv(path, f"{root}/{name.replace(_EVENTS, '.superseded.')}")
+            elif size > marked and isinstance(fs, LocalFileSystem):
+                os.truncate(path, marked)
+            elif size > marked:
+                write_whole(posixpath.join(self.logger.log_dir, name), fs.cat_file(path, end=marked))
+        if any(found.get(name, 0) < size for name, size in mark["files"].items()):
+            self._warn_of_gap(mark, self.logger.log_dir)
+
+    def _holds(self, mark: Mark) -> bool:
+        return not self._event_files().keys().isdisjoint(mark["files"])
+
+    def _event_files(self) -> dict[str, int]:
+        """``add_scalars`` writes into subdirectories. Those of other processes, such as an evaluator, are left out."""
+        fs, root = url_to_fs(self.logger.log_dir)
+        fs.invalidate_cache(root)
+        found = fs.find(root, maxdepth=2, detail=True)
+        sizes = {posixpath.relpath(path, root): int(info["size"]) for path, info in found.items() if _EVENTS in path}
+        writers = {_writer_of(name) for name in sizes if "/" not in name}
+        return {name: size for name, size in sizes.items() if _writer_of(name) in writers}
+
+
+def _writer_of(name: str) -> tuple[str, ...]:
+    """The host and the process in ``events.out.tfevents.TIME.HOST.PROCESS.COUNT``."""
+    return tuple(name.rpartition(_EVENTS)[2].split(".")[1:-1])

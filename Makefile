@@ -59,5 +59,6 @@ rank-stops: .venv/installed
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py resume 1000
 
+# LIGHTNING=path/to/clone writes the series against that clone, and not against the installed Lightning.
 upstream-patch: .venv/installed
-	$(BIN)/python upstream/make_patch.py build/upstream.patch
+	$(BIN)/python upstream/make_patches.py build $(LIGHTNING)

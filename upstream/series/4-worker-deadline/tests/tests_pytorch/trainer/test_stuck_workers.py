@@ -67,3 +67,4 @@ def test_healthy_workers_exit_and_the_loader_stays_usable(tmp_path):
     assert len(workers) == 2
     assert not any(worker.is_alive() or worker.exitcode == -signal.SIGKILL for worker in workers)
     assert len(list(loader)) == 4
+    loader._iterator = None  # ends the new workers

@@ -6,7 +6,7 @@ OLDEST := 2.4.0
 # Lightning:torch
 MATRIX := $(OLDEST):2.4.1 2.5.6:2.9.1 2.6.6:2.13.0
 
-.PHONY: demo test test-oldest test-matrix lint bench soak sigint-stops rank-stops upstream-patch
+.PHONY: demo test test-oldest test-matrix lint bench soak sigint-stops rank-stops upstream-patch test-upstream
 
 # torch goes first and alone, so that no other package's range picks another build of it.
 .venv/installed: setup.py $(wildcard requirements/*.txt)
@@ -62,3 +62,6 @@ soak: .venv/installed
 # LIGHTNING=path/to/clone writes the series against that clone, and not against the installed Lightning.
 upstream-patch: .venv/installed
 	$(BIN)/python upstream/make_patches.py build $(LIGHTNING)
+
+test-upstream: .venv/installed
+	UPSTREAM_CTRL_CS=200 WATCHDOG_SECONDS=1800 $(BIN)/python -m pytest -q tests/upstream

@@ -1,6 +1,11 @@
+import errno
+import io
+import itertools
 import os
+import re
 import resource
 import signal
+import stat
 import sys
 import tempfile
 from contextlib import suppress
@@ -10,15 +15,20 @@ import fsspec
 import pytest
 import torch
 import yaml
+from fsspec.implementations.dirfs import DirFileSystem
 from lightning_fabric.utilities.cloud_io import get_filesystem
 from lightning_graceful import last_report
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
 from support.jobs import Fork, free_port, python, signal_self, wait_for
-from support.training import At, Model, loader, make_trainer, weights
+from support.training import At, Model, loader, make_trainer, raiser, weights
 
 pytestmark = pytest.mark.short
+
+
+def save(checkpoint, path):
+    make_trainer().strategy.save_checkpoint(checkpoint, path if "://" in path else os.path.abspath(path))
 
 
 def trained():
@@ -29,16 +39,17 @@ def trained():
 
 @pytest.mark.fault
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
-@pytest.mark.parametrize("temporary", ["/dev/shm", "."], ids=["other filesystem", "same filesystem"])
-def test_a_signal_at_every_file_operation_leaves_a_whole_file(temporary, signum):
+def test_a_signal_at_every_file_operation_leaves_a_whole_file(signum):
     def save_until(nth):
         def trace(frame, event, function):
-            if event == "c_return" and function.__name__ in ("open", "write", "rename", "replace", "sendfile", "close"):
+            name = function.__name__ if event == "c_return" else None
+            is_write = name == "write" and next(writes) % 50 == 0  # torch makes several for each tensor
+            if is_write or name in ("open", "flock", "chmod", "fsync", "rename", "replace", "sendfile", "close"):
                 operations.append(function)
                 if len(operations) == nth:
                     signal_self(signum)
 
-        operations = []
+        operations, writes = [], itertools.count()
         sys.setprofile(trace)
         trainer.save_checkpoint("last.ckpt")
         sys.setprofile(None)
@@ -46,14 +57,15 @@ def test_a_signal_at_every_file_operation_leaves_a_whole_file(temporary, signum)
 
     trainer = trained()
     trainer.save_checkpoint("last.ckpt")
-    with tempfile.TemporaryDirectory(dir=temporary) as tempfile.tempdir:
-        assert (os.stat(tempfile.tempdir).st_dev != os.stat(".").st_dev) == (temporary != ".")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as tempfile.tempdir:
+        assert os.stat(tempfile.tempdir).st_dev != os.stat(".").st_dev
         for nth in range(1, 100):
-            Fork(save_until, nth).wait()
+            assert Fork(save_until, nth).wait() in (0, -signal.SIGKILL)
             assert torch.load("last.ckpt")["global_step"] == 4
             if Path("finished").exists():
                 break
     assert 2 < nth < 99
+    assert all(path.stat().st_size == 0 for path in Path().glob(".*.partial"))
 
 
 @pytest.mark.fault
@@ -79,6 +91,152 @@ def test_a_denied_permission_is_an_error_that_names_the_path():
         finally:
             os.seteuid(user)
     assert trainer.interrupted
+
+
+@pytest.mark.fault
+def test_a_save_makes_no_copy_in_memory():
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    checkpoint = {"weight": torch.ones(25_000_000)}
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    save(checkpoint, "a.ckpt")
+    assert peak() - before < 20e6
+    assert torch.load("a.ckpt", mmap=True)["weight"].sum() == pytest.approx(25e6)
+
+
+@pytest.mark.fault
+def test_the_content_reaches_the_disk_before_the_name_does():
+    calls = []
+    for name, describe in {"fsync": lambda fd: os.fstat(fd).st_ino, "replace": lambda *_: "replace"}.items():
+        call = getattr(os, name)
+        setattr(os, name, lambda *args, call=call, describe=describe: calls.append(describe(*args)) or call(*args))
+    save({}, "a.ckpt")
+    assert calls == [os.stat("a.ckpt").st_ino, "replace", os.stat(".").st_ino]
+
+
+@pytest.mark.fault
+def test_a_replaced_file_keeps_its_mode_and_owner():
+    os.umask(0o027)
+    save({"life": 1}, "a.ckpt")
+    assert stat.filemode(os.stat("a.ckpt").st_mode) == "-rw-r-----"
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown("a.ckpt", *owner)
+    os.chmod("a.ckpt", 0o604)
+    save({"life": 2}, "a.ckpt")
+    found = os.stat("a.ckpt")
+    assert (stat.filemode(found.st_mode), found.st_uid, found.st_gid) == ("-rw----r--", *owner)
+    assert torch.load("a.ckpt") == {"life": 2}
+
+
+def test_a_pipe_is_written_to_and_a_link_to_a_file_is_replaced():
+    os.mkfifo("pipe")
+    os.symlink("pipe", "link to pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for path in ("pipe", "link to pipe"):
+        save({"to": path}, path)
+        assert torch.load(io.BytesIO(os.read(reader, 2**16))) == {"to": path} and Path(path).is_fifo()
+    save({"is": "best"}, "best.ckpt")
+    os.symlink("best.ckpt", "last.ckpt")
+    save({"is": "last"}, "last.ckpt")
+    assert [torch.load(f"{name}.ckpt")["is"] for name in ("best", "last")] == ["best", "last"]
+    with pytest.raises(IsADirectoryError, match=os.getcwd()):
+        save({}, os.getcwd())
+
+
+@pytest.mark.parametrize("code", [errno.EXDEV, errno.EBUSY, errno.ENOSYS, errno.EACCES])
+def test_where_renaming_is_refused_the_file_is_copied(code):
+    save({"life": 1}, "a.ckpt")
+    os.replace = os.rename = raiser(OSError(code, os.strerror(code)))
+    os.chmod = raiser(PermissionError("not permitted"))
+    save({"life": 2}, "a.ckpt")
+    assert torch.load("a.ckpt") == {"life": 2} and os.listdir() == ["a.ckpt"]
+
+
+def test_a_writable_file_in_a_directory_that_is_not():
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        save({"life": 1}, path := f"{directory}/a.ckpt")
+        os.chmod(path, 0o666)
+        os.chmod(directory, 0o555)
+        os.seteuid((user := os.geteuid()) or 65534)
+        save({"life": 2}, path)
+        os.seteuid(user)
+        assert torch.load(path) == {"life": 2}
+
+
+class Pickled:
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return int, ()
+
+
+@pytest.mark.parametrize("error", [TypeError("cannot pickle"), RuntimeError("cannot pickle"), KeyboardInterrupt()])
+def test_an_error_that_is_not_the_disks_stays_what_it_is(error):
+    save({"life": 1}, "a.ckpt")
+    try:
+        raise OSError("what the run failed with")
+    except OSError:
+        with pytest.raises(type(error)) as caught:
+            save({"life": Pickled(raiser(error))}, "a.ckpt")
+    assert caught.value is error and torch.load("a.ckpt") == {"life": 1} and os.listdir() == ["a.ckpt"]
+
+
+def test_a_killed_runs_staged_file_is_cleared_and_a_living_ones_is_not():
+    def save_and(action, name):
+        os.fsync = lambda _: action()
+        save({"by": name}, name)
+
+    def staged():
+        return {path.name for path in Path().glob(".*.partial")}
+
+    def pause():
+        Path("paused").touch()
+        wait_for(Path("go on").exists)
+
+    living = Fork(save_and, pause, "living.ckpt")
+    wait_for(Path("paused").exists)
+    (alive,) = staged()
+    os.utime(alive, (0, 0))
+    assert Fork(save_and, lambda: signal_self(signal.SIGKILL), "killed.ckpt").wait() == -signal.SIGKILL
+    assert len(staged()) == 2
+    # Another node's lock may be invisible here, so only age counts. 0.1.0's names have no node in them.
+    fresh, kept = f".00000000-{'a' * 32}.partial", ".mine.partial"
+    for name in (fresh, kept, f".00000000-{'b' * 32}.partial", f".{'c' * 32}.partial"):
+        Path(name).write_text("content")
+        os.utime(name, None if name == fresh else (0, 0))
+    save({}, "next.ckpt")
+    assert staged() == {alive, fresh, kept}
+    Path("go on").touch()
+    living.result()
+    assert torch.load("living.ckpt") == {"by": "living.ckpt"}
+
+
+@pytest.mark.parametrize("refusal", [FileExistsError(), ValueError("550"), None], ids=["DBFS", "FTP", "WebHDFS"])
+def test_a_store_that_does_not_rename_onto_an_existing_file(refusal):
+    class Store(DirFileSystem):
+        protocol = "store"
+
+        def __init__(self):
+            super().__init__(os.getcwd(), fsspec.filesystem("file"))
+
+        def mv(self, old, new):
+            assert any(name.endswith("a.ckpt") for name in os.listdir("runs")) or not saved
+            if not self.exists(new):
+                super().mv(old, new)
+            elif refusal:
+                raise refusal
+
+    fsspec.register_implementation("store", Store)
+    os.mkdir("runs")
+    Path(abandoned := f"runs/.{'a' * 32}.partial").touch()
+    os.utime(abandoned, (0, 0))
+    for saved in range(2):
+        save({"life": saved}, "store://runs/a.ckpt")
+        assert torch.load("runs/a.ckpt") == {"life": saved} and os.listdir("runs") == ["a.ckpt"]
 
 
 def test_s3():

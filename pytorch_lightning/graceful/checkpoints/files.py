@@ -5,50 +5,36 @@ import io
 import os
 import posixpath
 import shutil
-import uuid
-from contextlib import suppress
-from typing import Any
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, cast
 
 import torch
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from . import staging
+
 # An upload to these appears all at once or not at all, and their "rename" is a copy of the whole object.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}
+_DISK_FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+_PIECE_BYTES = 2**24
+
+Fill = Callable[[IO[bytes]], object]
+
+
+def save_checkpoint(checkpoint: Mapping[str, object], filepath: object) -> None:
+    _write(filepath, partial(_stream, checkpoint))
 
 
 def write_whole(path: object, content: bytes) -> None:
-    try:
-        fs, target = url_to_fs(str(path))
-        if _OBJECT_STORES.intersection([fs.protocol] if isinstance(fs.protocol, str) else fs.protocol):
-            fs.pipe_file(target, content)
-        else:
-            _stage_and_rename(fs, target, content)
-    except Exception as error:
-        # With the errno, OSError picks the matching subclass, such as PermissionError.
-        code = getattr(error, "errno", None) or (errno.EACCES if isinstance(error, PermissionError) else errno.EIO)
-        raise OSError(code, f"Could not write ({getattr(error, 'strerror', None) or error})", str(path)) from error
-
-
-def _stage_and_rename(fs: Any, target: str, content: bytes) -> None:
-    if fs.isdir(target):
-        raise IsADirectoryError(errno.EISDIR, "it is a directory")
-    # The name has nothing of the target's, which Lightning's searches for `last*` and `hpc_ckpt_*` would match.
-    staged = posixpath.join(posixpath.dirname(target), f".{uuid.uuid4().hex}.partial")
-    try:
-        with fs.open(staged, "wb") as file:
-            file.write(content)
-        fs.mv(staged, target)
-    except BaseException:
-        with suppress(OSError):
-            fs.rm(staged)
-        raise
-
-
-def save_checkpoint(checkpoint: dict[str, Any], filepath: object) -> None:
-    content = io.BytesIO()
-    torch.save(checkpoint, content)
-    write_whole(filepath, content.getvalue())
+    _write(path, lambda file: file.write(content))
 
 
 def remove_checkpoint(path: object) -> None:
@@ -61,3 +47,146 @@ def remove_checkpoint(path: object) -> None:
             shutil.rmtree(name)
         else:
             os.unlink(name)
+
+
+def set_aside_name(name: str) -> str:
+    """For the old checkpoint, where one rename cannot replace it. After a kill it is found like any other."""
+    return f"being-replaced-{name}"
+
+
+def _write(path: object, fill: Fill) -> None:
+    fs, target = url_to_fs(str(path))
+    protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
+    try:
+        if isinstance(fs, LocalFileSystem):
+            _write_local(Path(target), fill)
+        elif _OBJECT_STORES.intersection(protocols) or type(fs).mv is AbstractFileSystem.mv:
+            # From memory, since that is what these libraries upload in parallel.
+            content = io.BytesIO()
+            fill(content)
+            fs.pipe_file(target, content.getvalue())
+        else:
+            _write_remote(fs, target, fill)
+    except OSError as error:
+        # With the errno, OSError picks the matching subclass, such as PermissionError.
+        code = error.errno or (errno.EACCES if isinstance(error, PermissionError) else errno.EIO)
+        raise OSError(code, f"Could not write ({error.strerror or error})", str(path)) from error
+
+
+def _write_local(target: Path, fill: Fill) -> None:
+    old = target.stat() if target.exists() else None
+    if old is not None and not stat.S_ISREG(old.st_mode):  # a device or a pipe; a directory raises
+        with target.open("wb") as file:
+            fill(file)
+        return
+    staging.clear_abandoned(target.parent)
+    staged = target.with_name(staging.staged_name())
+    try:
+        file = staged.open("xb")
+    except PermissionError:
+        if old is None:
+            raise
+        staged = Path(tempfile.gettempdir(), staged.name)  # the file may be ours to write, though its directory is not
+        file = staged.open("xb")
+    with staging.claimed(staged):
+        with file:
+            if old is not None:
+                copy_permissions(old, staged)
+            fill(file)
+            _flush_to_disk(file)
+        _replace(staged, target)
+    staging.sync(target.parent)
+
+
+def copy_permissions(old: os.stat_result, new: Path) -> None:
+    if sys.platform != "win32":
+        for owner in (-1, old.st_uid):  # anyone may pass a file to a group of theirs, only root to another user
+            with suppress(OSError):
+                os.chown(new, owner, old.st_gid)
+    with suppress(OSError):
+        new.chmod(stat.S_IMODE(old.st_mode))
+
+
+def _flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno in _DISK_FAULTS:  # otherwise the file system just does not sync
+            raise
+
+
+def _replace(staged: Path, target: Path) -> None:
+    try:
+        os.replace(staged, target)  # unlike fsspec's `mv`, which on Windows copies over an existing file
+    except OSError as error:
+        if error.errno in _DISK_FAULTS:
+            raise
+        # A file that is mounted by itself, a mounted bucket, or a file that a reader has open on Windows.
+        with staged.open("rb") as source, target.open("wb") as file:
+            shutil.copyfileobj(source, file)
+            _flush_to_disk(file)
+
+
+def _write_remote(fs: AbstractFileSystem, target: str, fill: Fill) -> None:
+    if fs.isdir(target):
+        raise IsADirectoryError(errno.EISDIR, "it is a directory")
+    directory, name = posixpath.split(target)
+    staged, aside = (posixpath.join(directory, other) for other in (staging.staged_name(), set_aside_name(name)))
+    try:
+        with fs.open(staged, "wb") as file:
+            fill(file)
+        # SMB and DBFS refuse an existing target, each with an error of its own. WebHDFS does so in silence.
+        with suppress(Exception) if fs.exists(target) else nullcontext():
+            fs.mv(staged, target)
+        if fs.exists(staged):
+            if fs.exists(aside):
+                fs.rm(aside)
+            fs.mv(target, aside)
+            try:
+                fs.mv(staged, target)
+            finally:
+                if not fs.exists(target):
+                    fs.mv(aside, target)
+            fs.rm(aside)
+    except BaseException:
+        with suppress(Exception):
+            fs.rm(staged)
+        raise
+    with suppress(Exception):  # not every store knows times
+        for path in fs.ls(directory, detail=False):
+            is_staged = staging.STAGED_NAME.fullmatch(posixpath.basename(path))
+            if is_staged and (fs.modified(target) - fs.modified(path)).total_seconds() > staging.ABANDONED_SECONDS:
+                fs.rm(path)
+
+
+def _stream(checkpoint: Mapping[str, object], file: IO[bytes]) -> None:
+    outlet, handled = _Outlet(file), sys.exc_info()[1]
+    try:
+        torch.save(checkpoint, cast("IO[bytes]", outlet))
+    except RuntimeError as error:
+        # After a failed or interrupted write, torch tries to finish the archive, and raises about that.
+        cause = error.__context__
+        if cause is not None and cause is not handled and not isinstance(cause, RuntimeError):
+            raise cause from None
+        raise
+    finally:
+        outlet.file = None
+
+
+class _Outlet:
+    """An interrupted torch writer finishes its archive when it is collected, and aborts the process if that fails."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file: IO[bytes] | None = file
+
+    def write(self, data: bytes) -> int:
+        view = memoryview(data)
+        # In pieces: a remote file copies what it gets, and a signal's handler waits for the end of a write.
+        for start in range(0, len(view), _PIECE_BYTES):
+            if self.file is not None:
+                self.file.write(view[start : start + _PIECE_BYTES])
+        return len(view)
+
+    def flush(self) -> None:
+        pass

@@ -84,7 +84,8 @@ def _sharded_values(fs: AbstractFileSystem, directory: str) -> dict[str, object]
 
 
 def _deepspeed_values(fs: AbstractFileSystem, directory: str) -> dict[str, object]:
-    fs.info(f"{directory}/latest")  # written last, by rank 0
+    if not fs.size(f"{directory}/latest"):  # written last, by rank 0
+        raise Damaged("its latest is cut short")
     parts = {posixpath.basename(path): path for path in fs.find(f"{directory}/checkpoint", maxdepth=1)}
     for name, path in parts.items():
         if name.endswith("_states.pt"):

@@ -48,6 +48,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(PIP) -r requirements/bench.txt
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/stops.py build/stops.png
 
 sigint-stops: .venv/installed

@@ -31,6 +31,8 @@ def git(tree, *arguments):
 def copy_lightning(tree):
     installed = importlib.metadata.distribution("lightning").locate_file("lightning")
     shutil.copytree(Path(CLONE, "src/lightning") if CLONE else installed, tree / "src/lightning")
+    if CLONE:
+        shutil.copy(Path(CLONE, "src/version.info"), tree / "src")
     (tree / ".gitignore").write_text("__pycache__\n")
     git(tree, "init", "-q")
     git(tree, "add", ".")

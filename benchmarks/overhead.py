@@ -1,144 +1,104 @@
-"""What the package costs a run that nobody stops."""
+"""What the package costs a run that nobody stops. Usage: overhead.py [ROUNDS]"""
 
-import compileall
 import gc
+import statistics
 import sys
 import time
-from collections.abc import Callable
+import timeit
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-from harness import MODES, ROOT, mean_with_margin, scratch_directory, spread
+from harness import MODES, mean_with_margin, measure, print_table
 
 # isort: split
 import pytorch_lightning as pl
 import torch
 from turns import Times, Turns, take_turns, use_all_cores
 
-from support.jobs import Fork, python
 from support.training import Model, loader, make_trainer
 
-ROUNDS = 24
-TIMED_STEPS = 3000
-TURN_STEPS = 20
+MATRIX = torch.rand(128, 128)
 
 
-class Tiny(Model):
+class Case(NamedTuple):
+    name: str
+    steps: int
+    steps_in_a_turn: int
+    workers: int = 0
+    step_seconds: float = 0
+    noisy: bool = False
+
+
+CASES = [
+    Case("Steps of 10 ms, 4 workers", 400, 4, workers=4, step_seconds=0.01),
+    Case("Tiny steps, no workers", 3000, 20),
+    Case("Tiny steps, 4 workers", 1000, 20, workers=4),
+    Case("Tiny steps, 4 workers that draw random numbers", 1000, 20, workers=4, noisy=True),
+]
+
+
+class Busy(Model):
+    def __init__(self, products: int = 0) -> None:
+        super().__init__()
+        self.products = products
+
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        for _ in range(self.products):
+            MATRIX @ MATRIX
         return self.net(batch).sum()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-class Between(pl.Callback):
-    """Calls ``start`` and ``end`` around the steps of rank 0, and keeps what ``end`` returns."""
-
-    def __init__(self, start: Callable[[], object], end: Callable[[object], float]) -> None:
-        self.start, self.end = start, end
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, _: object) -> None:
-        self.began = self.start()
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, _: object) -> None:
-        result = self.end(self.began)
-        if trainer.is_global_zero:
-            Path("measured").write_text(str(result))
+def products_in(seconds: float) -> int:
+    """A step does a fixed amount of work, since one that watched the clock would hide being slowed down."""
+    return round(seconds / statistics.median(timeit.repeat(lambda: MATRIX @ MATRIX, number=1, repeat=2000)))
 
 
-def fit(*callbacks: pl.Callback, steps: int, workers: int = 0, ranks: int = 1) -> float:
-    trainer = make_trainer(*callbacks, max_epochs=1, devices=ranks, strategy="ddp_fork" if ranks > 1 else "auto")
-    model, data = Tiny(), loader(4 * steps * ranks, num_workers=workers, shuffle=True)
+def fit_in_turns(case: Case, products: int, turns: Turns) -> Times:
+    pause = pl.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *args: args[-1] % case.steps_in_a_turn or turns.pass_on()
+    )
+    trainer, model = make_trainer(pause, max_epochs=1), Busy(products)
+    data = loader(4 * case.steps + 4, case.noisy, num_workers=case.workers, shuffle=True, worker_init_fn=use_all_cores)
     gc.freeze()  # or a full collection of the imported modules lands in some runs and not in others
-    began = time.perf_counter()
-    trainer.fit(model, data)
-    return time.perf_counter() - began
-
-
-def fit_in_turns(workers: int, turns: Turns) -> Times:
-    pause = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *args: args[-1] % TURN_STEPS or turns.pass_on())
-    trainer, model = make_trainer(pause, max_epochs=1), Tiny()
-    data = loader(4 * TIMED_STEPS + 4, num_workers=workers, shuffle=True, worker_init_fn=use_all_cores)
-    gc.freeze()
     return turns.time(lambda: trainer.fit(model, data))
 
 
-def one_process(workers: int) -> None:
-    environments = MODES | {"stock again": MODES["stock"]}
-    rounds = [take_turns(partial(fit_in_turns, workers), environments, number) for number in range(ROUNDS)]
-    print(f"fit with {workers} workers: stock {spread([sum(times['stock'].turns) for times in rounds])} s")
-    for name in ("patched", "stock again"):
-        pairs = [(times[name], times["stock"]) for times in rounds]
-        whole = mean_with_margin([sum(own.turns) / sum(stock.turns) for own, stock in pairs])
-        cpu = mean_with_margin([own.cpu / stock.cpu for own, stock in pairs])
-        ends = mean_with_margin([1000 * (_ends(own) - _ends(stock)) for own, stock in pairs], 1)
-        print(f"  {name} / stock: time {whole}, CPU of all processes {cpu}; start and end {ends} ms more", flush=True)
+def compare(case: Case, count: int) -> list[str]:
+    job = partial(fit_in_turns, case, products_in(case.step_seconds))
+    rounds = [take_turns(job, MODES | {"control": MODES["stock"]}, number) for number in range(count)]
+
+    def ratio(name: str, measured: str) -> str:
+        return mean_with_margin([getattr(each[name], measured) / getattr(each["stock"], measured) for each in rounds])
+
+    step = statistics.median(1000 * each["stock"].steps / case.steps for each in rounds)
+    ends = mean_with_margin([1000 * (each["patched"].ends - each["stock"].ends) for each in rounds], 0)
+    ratios = [ratio("patched", "steps"), ratio("control", "steps"), ends, ratio("patched", "whole")]
+    return [case.name, f"{step:.2f}", *ratios, ratio("patched", "cpu")]
 
 
-def _ends(times: Times) -> float:
-    return times.turns[0] + times.turns[-1]
+def fit_on_two_ranks() -> float:
+    trainer = make_trainer(max_epochs=1, devices=2, strategy="ddp_fork")
+    gc.freeze()
+    began = time.perf_counter()
+    trainer.fit(Busy(), loader(8 * 500, shuffle=True))
+    return time.perf_counter() - began
 
 
-def two_ranks() -> None:
-    seconds: dict[str, list[float]] = {mode: [] for mode in MODES}
-    for pair in range(ROUNDS):
-        for mode in sorted(MODES, reverse=pair % 2 == 1):
-            with scratch_directory():
-                seconds[mode].append(Fork(fit, steps=500, ranks=2, env=MODES[mode]).result())
-    ratios = [ours / stock for ours, stock in zip(seconds["patched"], seconds["stock"], strict=True)]
-    print(f"two ranks: stock {spread(seconds['stock'])} s, patched / stock {mean_with_margin(ratios)}", flush=True)
+def two_ranks(count: int) -> str:
+    orders = (sorted(MODES, reverse=pair % 2 == 1) for pair in range(count))
+    pairs = [{mode: measure(fit_on_two_ranks, env=MODES[mode]) for mode in order} for order in orders]
+    return mean_with_margin([pair["patched"] / pair["stock"] for pair in pairs])
 
 
-def bytecodes(workers: int) -> float:
-    """Python instructions of the main thread for each step. Nothing that we add to a step runs long in C."""
-    count = [0]
-
-    def trace(frame: object, event: str, _: object) -> object:
-        frame.f_trace_opcodes = True
-        count[0] += event == "opcode"
-        return trace
-
-    fit(
-        Between(lambda: sys.settrace(trace), lambda _: sys.settrace(None) or count[0] / 200), steps=200, workers=workers
-    )
-    return float(Path("measured").read_text())
-
-
-def memory_growth() -> float:
-    sizes = []
-    note = pl.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *args: args[-1] in (1999, 19_999) and sizes.append(psutil.Process().memory_info().rss)
-    )
-    fit(note, steps=20_000)
-    return (sizes[1] - sizes[0]) / 1024
-
-
-def activation() -> float:
-    """In a new interpreter: importing the package, checking the seams and patching them."""
-    compileall.compile_dir(ROOT / "pytorch_lightning", quiet=1)  # as pip does when it installs
-    code = (
-        "import time, pytorch_lightning; began = time.perf_counter();"
-        "from lightning_graceful.activation import for_pytorch_lightning as activate; activate();"
-        "print(1000 * (time.perf_counter() - began))"
-    )
-    job = python("-c", code)
-    job.wait()
-    return float(job.output.split()[-1])
-
-
-def main() -> None:
-    one_process(workers=0)
-    one_process(workers=4)
-    two_ranks()
-    with scratch_directory():
-        for workers in (0, 4):
-            stock, ours = (Fork(bytecodes, workers, env=env).result() for env in MODES.values())
-            print(f"bytecodes a step, {workers} workers: stock {stock:.0f}, patched {ours:.0f}, {ours / stock:.4f}")
-        growth = {mode: Fork(memory_growth, env=env).result(200) for mode, env in MODES.items()}
-        print(f"memory growth from step 2,000 to 20,000, KiB: {growth}")
-        print(f"activation: {spread([activation() for _ in range(15)], 1)} ms")
+def main(rounds: int = 6) -> None:
+    header = ["", "Stock's step, ms", "Steps", "Control", "Start and end, ms more", "Whole `fit`", "CPU time"]
+    rows = [compare(case, rounds) for case in CASES]
+    rows.append(["Tiny steps, two ranks", "", "", "", "", two_ranks(rounds), ""])
+    print_table("A run that nobody stops", header, rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -1,16 +1,15 @@
-"""How a stop ends and how long it takes, patched beside stock and Ignite. Usage: stops.py PLOT"""
+"""How a stop ends and how long it takes, patched beside stock and Ignite. Usage: stops.py [PLOT]"""
 
 import multiprocessing
 import random
 import signal
-import statistics
 import sys
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from harness import MODES, scratch_directory, spread
+from harness import MODES, measure, print_table, scratch_directory, spread
 
 # isort: split
 import torch
@@ -23,6 +22,7 @@ from support.training import At, Model, Rows, Stuck, loader, make_trainer, worke
 
 TRIALS = 20
 HANG_SECONDS = 10
+STUCK_COUNTS = (1, 4, 10)
 RIGHT = "KeyboardInterrupt, hooks run"
 
 
@@ -67,7 +67,7 @@ def ignite_job() -> tuple[str, float, int]:
 def ctrl_c(name: str, seed: int) -> tuple[str, float | None, int | None]:
     job = Fork(ignite_job) if name == "Ignite" else Fork(lightning_job, env=MODES[name])
     wait_for(Path("began").exists)
-    time.sleep(random.Random(seed).uniform(0, 1.5))
+    time.sleep(random.Random(seed).uniform(0, 0.7))
     sent = time.monotonic()
     job.signal(signal.SIGINT, group=True)
     try:
@@ -82,6 +82,7 @@ def stuck_shutdown(count: int) -> float:
 
     def stop() -> None:
         rows.await_workers(count)
+        Path(f"stuck-{count}").touch()
         sent.append(time.monotonic())
         signal_group(signal.SIGINT)
 
@@ -99,41 +100,46 @@ class Counted(Rows):
         return super().__getitem__(index)
 
 
-def loaded_again(batch: int) -> tuple[int, float]:
+def loaded_again(batch: int) -> tuple[int, str]:
     rows = torch.utils.data.DataLoader(Counted(batch + 10), shuffle=True)
     with suppress(KeyboardInterrupt):
         make_trainer(At("on_train_batch_end", signal_self, batch), max_epochs=1).fit(Model(), rows)
     Counted.loads.value, began = 0, time.monotonic()
     make_trainer(max_epochs=1).fit(Model(), rows, ckpt_path="last")
-    return Counted.loads.value - 10, time.monotonic() - began
+    return Counted.loads.value - 10, f"{time.monotonic() - began:.2f}"
 
 
-def measure(function: object, *args: object, mode: str = "patched", timeout: float = 600) -> object:
-    with scratch_directory():
-        return Fork(function, *args, env=MODES[mode]).result(timeout)
-
-
-def main(plot: Path) -> None:
+def random_ctrl_cs() -> dict[str, Counter[str]]:
     trials: dict[str, list] = {name: [] for name in (*MODES, "Ignite")}
     for seed in range(TRIALS):
         for name, results in trials.items():
             with scratch_directory():
                 results.append(ctrl_c(name, seed))
     outcomes = {name: Counter(outcome for outcome, _, _ in results) for name, results in trials.items()}
+    rows = []
     for name, results in trials.items():
         seconds, lost = ([result[column] for result in results if result[1] is not None] for column in (1, 2))
-        print(f"Ctrl+C, {name}: {dict(outcomes[name])}")
-        print(f"  {spread(seconds)} s, longest {max(seconds):.3f} s; steps lost {spread(lost, 0)}, most {max(lost)}")
-    stuck: dict[str, dict[int, float]] = {mode: {} for mode in MODES}
-    for count in (1, 4, 10):
-        ours = [measure(stuck_shutdown, count) for _ in range(3)]
-        stuck["patched"][count] = statistics.median(ours)
-        stuck["stock"][count] = measure(stuck_shutdown, count, mode="stock")
-        print(f"{count} stuck workers: stock {stuck['stock'][count]:.1f} s, patched {spread(ours)} s", flush=True)
-    for batch in (1000, 10_000, 100_000):
-        print("resume at batch {}: {} samples loaded again, {:.2f} s".format(batch, *measure(loaded_again, batch)))
-    draw({mode: outcomes[mode] for mode in MODES}, RIGHT, stuck, plot)
+        endings = "; ".join(f"{count} {outcome}" for outcome, count in outcomes[name].most_common())
+        rows.append([name, endings, spread(seconds), f"{max(seconds):.2f}", spread(lost, 0)])
+    print_table("Ctrl+C", ["", "How it ended", "Seconds", "Longest", "Steps lost"], rows)
+    return {mode: outcomes[mode] for mode in MODES}
+
+
+def main(plot: str | None = None) -> None:
+    with scratch_directory():
+        # Stock only sleeps through its many seconds, so the other measurements can use them.
+        waiting = {count: Fork(stuck_shutdown, count, env=MODES["stock"]) for count in STUCK_COUNTS}
+        wait_for(lambda: all(Path(f"stuck-{count}").exists() for count in STUCK_COUNTS))
+        outcomes = random_ctrl_cs()
+        stuck = {"stock": {count: job.result(300) for count, job in waiting.items()}}
+    stuck["patched"] = {count: measure(stuck_shutdown, count) for count in STUCK_COUNTS}
+    rows = [[count, *(f"{stuck[mode][count]:.1f}" for mode in MODES)] for count in STUCK_COUNTS]
+    print_table("Stuck workers", ["Workers", "Stock, seconds", "Patched, seconds"], rows)
+    rows = [[f"{batch:,}", *measure(loaded_again, batch)] for batch in (1000, 10_000)]
+    print_table("Resume", ["Stopped at batch", "Samples loaded again", "Seconds"], rows)
+    if plot:
+        draw(outcomes, RIGHT, stuck, Path(plot))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(*sys.argv[1:])

@@ -17,8 +17,13 @@ CORES = sorted(os.sched_getaffinity(0))
 
 @dataclass
 class Times:
-    turns: list[float]
+    steps: float
+    ends: float  # the first and the last turn, which hold the start and the end of `fit`
     cpu: float
+
+    @property
+    def whole(self) -> float:
+        return self.steps + self.ends
 
 
 class Turns:
@@ -35,7 +40,8 @@ class Turns:
         cpu = _cpu_seconds() - cpu
         self.pass_on()
         self._following.release()
-        return Times(self._seconds[1:], cpu)
+        _, first, *middle, last = self._seconds
+        return Times(sum(middle), first + last, cpu)
 
     def pass_on(self) -> None:
         self._seconds.append(time.perf_counter() - self._began)
@@ -65,7 +71,7 @@ def take_turns(job: Callable[[Turns], Times], environments: dict[str, dict[str, 
             return job(turns)
 
     orders = list(itertools.permutations(environments))
-    names = orders[number // len(CORES) % len(orders)]
+    names = orders[number % len(orders)]
     batons = [multiprocessing.Semaphore(name == names[-1]) for name in names]
     jobs = {
         name: Fork(run, Turns(batons[place - 1], batons[place]), env=environments[name])

@@ -1,0 +1,114 @@
+"""How long a stop and an autosave hold up a large model, beside a raw write. Usage: large_model.py [GIGABYTES [ROUNDS]]"""
+
+import itertools
+import os
+import statistics
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import measure, print_table, spread
+
+# isort: split
+import pytorch_lightning as pl
+import torch
+
+from support.jobs import signal_self
+from support.training import At, loader, make_trainer
+
+LAYERS = 64
+STOPPED_STEP = 4
+
+
+class Large(pl.LightningModule):
+    """Plain SGD keeps no state, so a checkpoint is as large as the weights."""
+
+    def __init__(self, gigabytes: float) -> None:
+        super().__init__()
+        self.layers = torch.nn.ParameterList(torch.rand(int(gigabytes * 1e9 / 4 / LAYERS)) for _ in range(LAYERS))
+        self.steps: list[tuple[float, float]] = []
+
+    def on_train_batch_start(self, *_: object) -> None:
+        self.began = time.perf_counter()
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        return sum(layer.mean() for layer in self.layers)
+
+    def on_train_batch_end(self, *_: object) -> None:
+        self.steps.append((self.began, time.perf_counter()))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Stop(NamedTuple):
+    step: float
+    whole: float
+
+
+def raw_write(model: Large) -> float:
+    os.sync()  # so that no write pays for the one before
+    began = time.perf_counter()
+    with open("raw", "wb") as file:
+        for layer in model.layers:
+            file.write(layer.detach().numpy())
+        file.flush()
+        os.fsync(file.fileno())
+    return time.perf_counter() - began
+
+
+def stop(model: Large) -> Stop:
+    """The signal comes at the start of a step, which is the longest way to a safe point."""
+    trainer = make_trainer(At("on_train_batch_start", signal_self, STOPPED_STEP))
+    os.sync()
+    with suppress(KeyboardInterrupt):
+        trainer.fit(model, loader(400))
+    ended, (signalled, stepped) = time.perf_counter(), model.steps[-1]
+    assert len(model.steps) == STOPPED_STEP and _saved_bytes() > 4 * sum(map(torch.numel, model.layers))
+    return Stop(stepped - signalled, ended - signalled)
+
+
+def autosave_pauses(model: Large, count: int) -> list[float]:
+    """The gaps between two steps in which a checkpoint appeared."""
+    seen: list[set[tuple[Path, int]]] = []
+
+    def saves() -> list[int]:
+        return [step for step, (before, after) in enumerate(itertools.pairwise(seen)) if after - before]
+
+    def look(trainer: pl.Trainer, *_: object) -> None:
+        seen.append({(path, path.stat().st_mtime_ns) for path in Path().rglob("*.ckpt")})
+        trainer.should_stop = len(saves()) >= count
+
+    trainer = make_trainer(
+        pl.callbacks.LambdaCallback(on_train_batch_start=look), enable_checkpointing=False, max_epochs=1
+    )
+    os.sync()
+    trainer.fit(model, loader(400))
+    assert len(saves()) >= count, "the run ended without enough autosaves"
+    return [model.steps[step + 1][0] - model.steps[step][1] for step in saves()]
+
+
+def _saved_bytes() -> int:
+    return sum(path.stat().st_size for path in Path().rglob("*.ckpt"))
+
+
+def main(gigabytes: float = 1, rounds: float = 3) -> None:
+    model = Large(gigabytes)
+    writes, stops = zip(*((measure(raw_write, model), measure(stop, model)) for _ in range(int(rounds))), strict=True)
+    pauses = measure(autosave_pauses, model, int(rounds), env={"PL_GRACEFUL_AUTOSAVE": "1s"})
+    times = {
+        "A raw write and `fsync`": writes,
+        "From Ctrl+C to the end of `fit`": [each.whole for each in stops],
+        "The step that it finishes": [each.step for each in stops],
+        "The rest: saving and shutting down": [each.whole - each.step for each in stops],
+        "The pause for one autosave": pauses,
+    }
+    raw = statistics.median(writes)
+    rows = [[name, spread(seconds, 2), f"{statistics.median(seconds) / raw:.2f}"] for name, seconds in times.items()]
+    print_table(f"A model of {gigabytes:g} GB", ["", "Seconds", "In raw writes"], rows)
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))

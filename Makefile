@@ -49,6 +49,8 @@ bench: .venv/installed
 	$(PIP) -r requirements/bench.txt
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/saves.py
+	$(BIN)/python benchmarks/large_model.py
+	$(BIN)/python benchmarks/crashes.py
 	$(BIN)/python benchmarks/stops.py build/stops.png
 
 sigint-stops: .venv/installed

@@ -1,4 +1,4 @@
-"""How long a stop and an autosave hold up a large model, beside a raw write. Usage: large_model.py [GIGABYTES [ROUNDS]]"""
+"""How long a stop and an autosave take, beside a raw write. Usage: large_model.py [GIGABYTES [ROUNDS]]"""
 
 import itertools
 import os

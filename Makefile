@@ -25,6 +25,22 @@ test: .venv/installed
 test-heavy: .venv/installed
 	$(BIN)/python -m pytest -q -m heavy
 
+# These lay their libraries over the development environment, where TensorBoard would become the default logger.
+.PHONY: test-loggers test-sharded test-slurm
+build/%/installed: requirements/%.txt .venv/installed
+	$(PIP) --prefix $(@D) --no-build-isolation --no-warn-script-location -r $<
+	mkdir -p $(@D) && touch $@
+WITH = PYTHONPATH=$$(echo $(CURDIR)/$(<D)/lib/*/site-packages)
+
+test-loggers: build/loggers/installed
+	$(WITH) $(BIN)/python -m pytest -q tests/trainer/test_loggers.py
+
+test-sharded: build/cluster/installed
+	$(WITH) $(BIN)/python -m pytest -q -m "not slurm" tests/cluster/test_sharded.py
+
+test-slurm: build/cluster/installed
+	$(WITH) WATCHDOG_SECONDS=600 tests/cluster/with-slurm $(BIN)/python -m pytest -q -m slurm tests/cluster
+
 # The short set on the oldest Lightning, laid over the development environment.
 test-oldest: .venv/installed
 	$(PIP) --no-deps --upgrade --target build/oldest pytorch-lightning==$(OLDEST) lightning==$(OLDEST)

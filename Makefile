@@ -41,6 +41,14 @@ test-sharded: build/cluster/installed
 test-slurm: build/cluster/installed
 	$(WITH) WATCHDOG_SECONDS=600 tests/cluster/with-slurm $(BIN)/python -m pytest -q -m slurm tests/cluster
 
+# litdata brings a torchvision that it does not need here, and that fails to import beside a CPU build of torch.
+.PHONY: test-ecosystem
+test-ecosystem:
+	$(PYTHON) -m venv .venv-ecosystem
+	.venv-ecosystem/bin/python -m pip install --quiet -r tests/ecosystem/requirements.txt -e .
+	.venv-ecosystem/bin/python -m pip uninstall --quiet --yes torchvision
+	.venv-ecosystem/bin/python -m pytest -q --noconftest tests/ecosystem/resumes.py
+
 # The short set on the oldest Lightning, laid over the development environment.
 test-oldest: .venv/installed
 	$(PIP) --no-deps --upgrade --target build/oldest pytorch-lightning==$(OLDEST) lightning==$(OLDEST)
@@ -77,6 +85,11 @@ rank-stops: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py resume 1000
+	$(BIN)/python benchmarks/soak.py crashes 400
+
+.PHONY: configurations
+configurations: .venv/installed
+	$(BIN)/python benchmarks/soak.py configurations 1000
 
 # LIGHTNING=path/to/clone writes the series against that clone, and not against the installed Lightning.
 upstream-patch: .venv/installed

@@ -1,18 +1,19 @@
-"""Stops jobs at seeded random moments and checks how each ends."""
+"""Stops and kills jobs at seeded random moments, and checks how each ends and resumes."""
 
 import argparse
 import sys
-import traceback
 from collections import Counter
 
 from harness import scratch_directory
 
-from support import random_stops
+from support import random_stops, reruns
 
 TRIALS = {
     "sigint": random_stops.ten_workers_trial,
     "ranks": random_stops.ranks_trial,
     "resume": random_stops.soak_trial,
+    "configurations": reruns.configuration_trial,
+    "crashes": reruns.crash_trial,
 }
 
 
@@ -27,9 +28,10 @@ def main() -> int:
         with scratch_directory():
             try:
                 outcomes[TRIALS[options.trial](seed)] += 1
-            except AssertionError:
+            except AssertionError as error:
                 outcomes["WRONG"] += 1
-                print(f"seed {seed}:\n{traceback.format_exc()}", flush=True)
+                alone = f"{sys.argv[0]} {options.trial} 1 --first-seed {seed}"
+                print(f"seed {seed}: {error}\nAlone: python {alone}\n", flush=True)
         if outcomes.total() % 50 == 0 or outcomes.total() == options.count:
             print(f"{outcomes.total()} of {options.count}: {dict(outcomes)}", flush=True)
     return bool(outcomes["WRONG"])

@@ -9,6 +9,7 @@ import sys
 import warnings
 import zlib
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 from unittest.mock import patch
 
@@ -24,6 +25,17 @@ if TYPE_CHECKING:
 _CHECKED_BYTES = 1024
 _MOST_UNFLUSHED_VALUES = 2000
 _EVENTS = "events.out.tfevents."
+_OWN_CHOICE = "_graceful_next_version"
+
+
+def noting_choice(next_version: Callable[[object], int]) -> Callable[[object], int]:
+    """A script that only prints ``trainer.log_dir`` fixes the version, but has not named it."""
+
+    def choose(logger: object) -> int:
+        vars(logger)[_OWN_CHOICE] = version = next_version(logger)
+        return version
+
+    return choose
 
 
 class _VersionedLog(Log):
@@ -37,7 +49,7 @@ class _VersionedLog(Log):
         return list(self._versions().values()) if self._is_unversioned() else []
 
     def adopt(self, mark: Mark, directory: str) -> None:
-        if not self._is_unversioned():
+        if not self._is_unversioned() or self.logger._experiment is not None:
             return
         inside = url_to_fs(directory)[1] + "/"
         versions = self._versions()
@@ -50,7 +62,7 @@ class _VersionedLog(Log):
     def _is_unversioned(self) -> bool:
         # Under SLURM, Lightning's default logger takes the job's id, and a run can go on in another job.
         is_job_id = isinstance(self.logger._version, int) and str(self.logger._version) == os.getenv("SLURM_JOB_ID")
-        return self.logger._experiment is None and (self.logger._version is None or is_job_id)
+        return is_job_id or self.logger._version in (None, vars(self.logger).get(_OWN_CHOICE))
 
     def _versions(self) -> dict[int, str]:
         matches = {path: re.search(r"/version_(\d+)$", path) for path in subdirectories(self.logger.root_dir)}

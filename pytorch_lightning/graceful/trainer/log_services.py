@@ -19,7 +19,8 @@ class MlflowLog(Log):
 
     def earlier_directories(self) -> list[str]:
         logger = self.logger
-        experiment = None if logger._run_id else logger._mlflow_client.get_experiment_by_name(logger._experiment_name)
+        is_named = logger._run_id and not logger._initialized  # or the script has merely started it
+        experiment = None if is_named else logger._mlflow_client.get_experiment_by_name(logger._experiment_name)
         root = logger.save_dir or self.trainer.default_root_dir
         return subdirectories(posixpath.join(root, experiment.experiment_id)) if experiment else []
 

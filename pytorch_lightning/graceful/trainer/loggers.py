@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from .log_base import Log, Mark
-from .log_files import CsvLog, TensorBoardLog
+from .log_files import CsvLog, TensorBoardLog, noting_choice
 from .log_services import MlflowLog, WandbLog
+from .patch import Patch
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -18,6 +19,11 @@ _KINDS: dict[str, type[Log]] = {
     "MLFlowLogger": MlflowLog,
     "WandbLogger": WandbLog,
 }
+
+LOGGER_PATCHES = tuple(
+    Patch(f".loggers:{name}._get_next_version", "self", noting_choice, is_optional=True)
+    for name in ("CSVLogger", "TensorBoardLogger")
+)
 
 
 def version_directories(trainer: "Trainer") -> list[str]:

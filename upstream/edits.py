@@ -68,6 +68,9 @@ class Edit:
                 return (first := _body_start(node, lines)), first, inner
             case "body":
                 return _body_start(node, lines), end, inner
+            case "import":
+                names = sorted([*(alias.name for alias in node.names), *self.text.split()])
+                return start, end, f"from {node.module} import {', '.join(names)}\n"
             case "parameter":
                 return node.args.kwarg.lineno - 1, node.args.kwarg.lineno - 1, inner
             case "docstring":

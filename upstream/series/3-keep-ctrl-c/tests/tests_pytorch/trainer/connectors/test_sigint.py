@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 from unittest.mock import Mock
@@ -140,3 +141,12 @@ def test_own_sigint_handler_stays_in_charge(tmp_path):
     trainer, _ = _trainer(tmp_path, on_train_batch_end=lambda *_: signal.raise_signal(signal.SIGINT))
     trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 3)))
     assert handler.call_count == 3
+
+
+def test_trainer_can_be_pickled_during_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
+    trainer = Trainer(default_root_dir=tmp_path, barebones=True)
+    trainer._signal_connector.register_signal_handlers()
+    copy = pickle.loads(pickle.dumps(trainer))
+    trainer._signal_connector.teardown()
+    assert copy._signal_connector._original_unraisablehook is None

@@ -3,8 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := -m pytest -n 3 -q
 OLDEST := 2.4.0
-# Lightning:torch
-MATRIX := $(OLDEST):2.4.1 2.5.6:2.9.1 2.6.6:2.13.0
+# Python:Lightning:torch
+MATRIX := 3.10:$(OLDEST):2.4.1 3.11:2.5.6:2.9.1 3.12:2.6.6:2.13.0 3.13:2.6.6:2.16.0
 
 .PHONY: demo test test-oldest test-matrix lint bench soak sigint-stops rank-stops upstream-patch test-upstream
 
@@ -21,7 +21,10 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python $(PYTEST)
 
-.PHONY: test-heavy
+.PHONY: test-heavy test-stock test-fresh
+test-stock: .venv/installed
+	$(BIN)/python $(PYTEST) --stock
+
 test-heavy: .venv/installed
 	$(BIN)/python -m pytest -q -m heavy
 
@@ -52,17 +55,24 @@ test-ecosystem:
 # The short set on the oldest Lightning, laid over the development environment.
 test-oldest: .venv/installed
 	$(PIP) --no-deps --upgrade --target build/oldest pytorch-lightning==$(OLDEST) lightning==$(OLDEST)
-	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python $(PYTEST) -m "short and not on_stock"
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python $(PYTEST) -m "short and not heavy"
 
 # Lightning 2.4's own Rich bar fails with later Rich.
 test-matrix:
-	set -e; for pair in $(MATRIX); do \
-		lightning=$${pair%:*}; python=.venv-$$lightning/bin/python; \
-		$(PYTHON) -m venv .venv-$$lightning; \
-		$$python -m pip install --quiet torch==$${pair#*:}; \
+	set -e; for row in $(MATRIX); do \
+		set -- $$(echo $$row | tr : ' '); lightning=$$2; python=.venv-$$1-$$2-$$3/bin/python; \
+		python$$1 -m venv .venv-$$1-$$2-$$3; \
+		$$python -m pip install --quiet torch==$$3; \
 		$$python -m pip install --quiet pytorch-lightning==$$lightning lightning==$$lightning -r requirements/test.txt 'rich<14.1' -e .; \
-		$$python $(PYTEST); \
+		$$python $(PYTEST) $(TESTS); \
 	done
+
+# The README's install in a new environment, with nothing pinned. Then Ctrl+C, and an exact resume.
+test-fresh:
+	$(PYTHON) -m venv --clear .venv-fresh
+	.venv-fresh/bin/python -m pip install --quiet .
+	.venv-fresh/bin/python -m lightning_graceful
+	.venv-fresh/bin/python tests/scripts/main_job.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,32 +12,24 @@ import support.preload  # noqa: F401
 from support.jobs import Fork, JobFailed
 
 WATCHDOG_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 180))
-# Stock Lightning hangs in many of the cases, and the watchdog's limit is then the length of the test.
-STOCK_SECONDS = int(os.environ.get("STOCK_SECONDS", 15))
+# Where stock Lightning hangs, the watchdog's limit is the length of the test.
+STOCK_SECONDS = int(os.environ.get("STOCK_SECONDS", 30))
 
 
-@pytest.fixture(autouse=True)
-def stock(request):
-    return getattr(request, "param", False)
+def pytest_addoption(parser):
+    parser.addoption("--stock", action="store_true", help="show that stock Lightning has the symptom of each fault")
 
 
-def pytest_generate_tests(metafunc):
-    fault = metafunc.definition.get_closest_marker("fault")
-    if fault and RequirementCache(f"pytorch-lightning>={fault.kwargs.get('since', 0)}"):
-        modes = [pytest.param(False, id="patched"), pytest.param(True, id="stock", marks=pytest.mark.on_stock)]
-        metafunc.parametrize("stock", modes, indirect=True)
+def symptom_of(item):
+    fault = item.get_closest_marker("fault")
+    if fault and fault.args and RequirementCache(f"pytorch-lightning>={fault.kwargs.get('since', 0)}"):
+        return fault.args[0]
+    return None
 
 
-def pytest_collection_modifyitems(items):
-    """One case of each fault test is enough to show that stock Lightning fails it."""
-    seen, kept = set(), []
-    for item in items:
-        is_stock = hasattr(item, "callspec") and item.callspec.params.get("stock")
-        if not is_stock or item.function not in seen:
-            kept.append(item)
-        if is_stock:
-            seen.add(item.function)
-    items[:] = kept
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("stock"):  # the first case of each test
+        items[:] = {item.function: item for item in reversed(items) if symptom_of(item)}.values()
 
 
 @pytest.fixture(autouse=True)
@@ -56,10 +48,9 @@ def pytest_pyfunc_call(pyfuncitem):
             logging.getLogger(name).handlers = [logging.StreamHandler(sys.stderr)]
         pyfuncitem.obj(**arguments)
 
-    if pyfuncitem.funcargs["stock"]:
-        with pytest.raises(JobFailed) as failure:
+    if pyfuncitem.config.getoption("stock"):
+        with pytest.raises(JobFailed, match=symptom_of(pyfuncitem)):
             Fork(body, env={"PL_GRACEFUL": "0"}).result(STOCK_SECONDS)
-        print(failure.value)
     else:
         Fork(body).result(WATCHDOG_SECONDS)
     return True

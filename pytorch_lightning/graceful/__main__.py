@@ -18,8 +18,7 @@ def _status(lightning: Namespace) -> str:
         return f"{name}: off (PL_GRACEFUL)"
     if "lightning_graceful" not in entry_points(group=f"{lightning.name}.callbacks_factory").names:
         return f"{name}: off (the entry point is missing; install the package with pip)"
-    obstacle = activate(lightning)
-    return f"{name}: active" if obstacle is None else f"{name}: off ({obstacle})"
+    return f"{name}: {activate(lightning) or 'active'}"
 
 
 def main() -> int:

@@ -3,21 +3,20 @@
 import warnings
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from .configuration import SettingError, is_enabled
 from .trainer.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
 
 
-def for_pytorch_lightning() -> list[Any]:
+def for_pytorch_lightning() -> list[object]:
     return _factory(PYTORCH_LIGHTNING)
 
 
-def for_lightning() -> list[Any]:
+def for_lightning() -> list[object]:
     return _factory(LIGHTNING)
 
 
-def _factory(lightning: Namespace) -> list[Any]:
+def _factory(lightning: Namespace) -> list[object]:
     with suppress(SettingError):  # `fit` reports it
         if not is_enabled():
             return []
@@ -27,20 +26,19 @@ def _factory(lightning: Namespace) -> list[Any]:
 
 @cache
 def _activate_or_warn(lightning: Namespace) -> None:
-    if (obstacle := activate(lightning)) is not None:
+    if obstacles := activate(lightning):
         with suppress(UserWarning):  # warnings may have been turned into errors
-            warnings.warn(
-                f"lightning-graceful is off for {lightning.name} {lightning.version}: {obstacle}.", stacklevel=1
-            )
+            warnings.warn(f"lightning-graceful, on {lightning.name} {lightning.version}: {obstacles}.", stacklevel=1)
 
 
-def activate(lightning: Namespace) -> str | None:
-    """Returns what stands in the way, if anything does."""
+def activate(lightning: Namespace) -> str:
+    """Returns what is off and why. That is empty if all is on."""
     try:
-        # Late, because it imports private parts of torch, which an unknown version may lack.
-        from .trainer.apply import apply_seams
+        # Late, because it imports torch, and may fail on an unknown one.
+        from .trainer.layers import apply_layers
 
-        apply_seams(lightning)
+        off = apply_layers(lightning)
     except Exception as error:
-        return str(error)
-    return None
+        return f"everything is off, because of {error!r}"
+    names = {reason: [name for name in off if off[name] == reason] for reason in off.values()}
+    return "; ".join(f"{', '.join(map(repr, layers))} off, because {reason}" for reason, layers in names.items())

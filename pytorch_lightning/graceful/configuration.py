@@ -42,6 +42,10 @@ class Settings(NamedTuple):
     stall_timeout: float | None = None
     stop_signals: tuple[int, ...] = ()
 
+    @property
+    def has_deadline(self) -> bool:
+        return bool(self.stop_timeout or self.stall_timeout)
+
 
 class SettingError(ValueError):
     """A setting has a value that it does not accept."""

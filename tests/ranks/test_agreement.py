@@ -5,7 +5,7 @@ import signal
 from datetime import timedelta
 
 import pytest
-from lightning_graceful.ranks.agreement import Agreement, Failure
+from lightning_graceful.ranks.agreement import Agreement, Failure, Position
 from lightning_graceful.ranks.board import Board
 from torch.distributed import TCPStore
 
@@ -30,14 +30,16 @@ class Metered:
 def simulate(count, act, is_done):
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     stores = [Metered(server.port) for _ in range(count)]
-    ranks = [Agreement(Board(store, rank, count), 60) for rank, store in enumerate(stores)]
+    ranks = [Agreement(Board(store, "call", rank, count), 60) for rank, store in enumerate(stores)]
     chooser = random.Random(count)
     for rank in ranks:
-        rank.passed = (chooser.randrange(100, 103), 0)
+        rank.position = Position(chooser.randrange(100, 103))
+        rank.stop.try_to_pass(rank.position)
     for _ in range(4):
         for rank in chooser.sample(ranks, count):
             act(rank)
-            rank.step(is_holding=rank.heard()[0] is not None)
+            rank.tell(*rank.heard())
+            rank.step()
     assert all(map(is_done, ranks))
     return ranks, sum(store.requests for store in stores), sum(store.bytes for store in stores)
 
@@ -50,8 +52,8 @@ def test_the_load_of_a_stop_grows_no_faster_than_the_ranks(signalled):
 
     load = {}
     for count in (16, 256):
-        ranks, requests, size = simulate(count, act, lambda rank: rank.target)
-        assert {(rank.target, rank.signum) for rank in ranks} == {(max(rank.passed for rank in ranks), signal.SIGINT)}
+        ranks, requests, size = simulate(count, act, lambda rank: rank.stop.decision)
+        assert {rank.stop.decision for rank in ranks} == {(*max(rank.position for rank in ranks), 0, signal.SIGINT)}
         load[count] = requests / count, size / count
     print("requests and bytes per rank:", load)
     assert load[256][0] <= 1.25 * load[16][0] and load[256][1] <= 1.25 * load[16][1]
@@ -59,7 +61,7 @@ def test_the_load_of_a_stop_grows_no_faster_than_the_ranks(signalled):
 
 def test_the_load_of_a_failure_on_all_ranks_does_too():
     def act(rank):
-        rank.passed, rank.own_failure = (5, 0), Failure(rank.board.rank, "ValueError: everywhere")
+        rank.position, rank.own_failure = Position(5), Failure(rank.board.rank, "ValueError: everywhere")
 
     few, many = (simulate(count, act, lambda rank: rank.verdict)[1:] for count in (16, 256))
     assert many[0] <= 20 * few[0] and many[1] <= 20 * few[1]

@@ -10,15 +10,22 @@ from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loops import _TrainingEpochLoop
 
 from support.jobs import free_port, wait_for
-from support.ranks import LAUNCHERS, assert_stopped_together, finish, run, start, torchrun
+from support.ranks import NEW_INTERPRETERS, assert_stopped_together, finish, run, start, torchrun
 from support.training import Model, loader, make_trainer
 
 TERMINATED, INTERRUPTED = "SIGTERMException: 143", "KeyboardInterrupt: "
 STEP_3 = ["on_before_backward", 3]
 
 
+PRELOADED = ["preloaded", "preloaded ddp"]
+# One stop and one failure go through every launcher. For the rest, `make test-heavy` has the slow ones.
+ALL = [*PRELOADED, *NEW_INTERPRETERS]
+LAUNCHERS = [*PRELOADED, *(pytest.param(name, marks=pytest.mark.heavy) for name in NEW_INTERPRETERS)]
+
+
 def assert_status(ended, launcher, expected):
-    assert ended.status != 0 if launcher == "torchrun" else ended.status == expected
+    """torchrun exits with 1, whether a rank has failed or it was signalled itself."""
+    assert ended.status == (1 if launcher == "torchrun" else expected)
 
 
 def assert_resumes_exactly(launcher, stopped, checkpoint, **plan):
@@ -31,17 +38,15 @@ def assert_resumes_exactly(launcher, stopped, checkpoint, **plan):
         assert resumed.ranks[rank]["weights"] == seen["weights"]
 
 
-@pytest.mark.fault
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ALL)
 def test_sigterm_to_one_rank_stops_all_and_resumes_exactly(launcher):
     stopped = run(launcher, workers=1, faults=[[1, *STEP_3, "self SIGTERM"]])
     checkpoint = assert_stopped_together(stopped, TERMINATED)
     assert_status(stopped, launcher, 143)
     assert [str(path.resolve()) for path in Path("saved").glob("interrupted*")] == [checkpoint]
-    assert_resumes_exactly(launcher, stopped, checkpoint, workers=1)
+    assert_resumes_exactly(launcher if launcher in PRELOADED else "preloaded ddp", stopped, checkpoint, workers=1)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_sigterm_to_the_launcher(launcher):
     ended = run(launcher, faults=[[0, *STEP_3, "launcher SIGTERM"]])
@@ -49,14 +54,13 @@ def test_sigterm_to_the_launcher(launcher):
     assert_status(ended, launcher, 143)
 
 
-@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_sigterm_to_both_ranks_with_a_setting_from_configure(launcher):
     ended = run(launcher, settings={"checkpoint": False}, faults=[[rank, *STEP_3, "self SIGTERM"] for rank in range(2)])
     assert assert_stopped_together(ended, TERMINATED) is None and not list(Path().rglob("interrupted*"))
     assert_status(ended, launcher, 143)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_ctrl_c_to_all_in_uneven_validation(launcher):
     # torchrun's ranks are in sessions of their own, so a terminal's Ctrl+C reaches only torchrun.
@@ -67,6 +71,7 @@ def test_ctrl_c_to_all_in_uneven_validation(launcher):
     assert ended.output.count("Ctrl+C") == 1 and ended.ranks[0]["events"][-1][0] == "batch"
 
 
+@pytest.mark.heavy
 def test_a_closed_terminal_stops_spawned_ranks_quietly():
     ended = run("ddp_spawn", faults=[[0, *STEP_3, "group SIGHUP"]])
     assert assert_stopped_together(ended, "SIGTERMException: 129")
@@ -113,33 +118,30 @@ def test_another_world_size_warns_and_goes_on(devices):
     assert resumed.status == 0 and resumed.output.count(f"world size was 2 and is now {devices}") == 1
 
 
-def assert_failed_together(ended, failing, reason):
-    assert ended.status != 0
+def assert_failed_together(ended, failing, reason, status=1):
+    assert ended.status == status
     for rank in {0, 1} - {failing}:
         (exception,) = ended.ranks[rank]["on_exception"]
         assert exception.startswith(f"RankFailedError: rank {failing} failed: ") and reason in exception
         assert ended.ranks[rank]["on_train_end"] == 1
 
 
-@pytest.mark.fault
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ALL)
 def test_one_rank_raises_and_hooks_use_collectives(launcher):
-    failing = LAUNCHERS.index(launcher) % 2
+    failing = ALL.index(launcher) % 2
     ended = run(launcher, workers=1, on_exception_checkpoint=True, faults=[[failing, *STEP_3, "raise"]])
     assert_failed_together(ended, failing, "ValueError: the original error")
     assert ended.ranks[failing]["on_exception"] == ["ValueError: the original error"]
     assert 'raise ValueError("the original error")' in ended.output and not list(Path().rglob("interrupted*"))
-    assert launcher == "torchrun" or ended.status == 1
 
 
-@pytest.mark.fault
-@pytest.mark.parametrize(
-    ("launcher", "killed"), [*((launcher, 1) for launcher in LAUNCHERS), ("ddp", 0), ("preloaded", 0)]
-)
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("killed", [0, 1])
 def test_one_rank_is_killed(launcher, killed):
+    is_first = killed == 0 and launcher in ("ddp", "preloaded ddp")
     job = start(launcher, workers=1, faults=[[killed, *STEP_3, "self SIGKILL"]])
     wait_for(Path(f"rank{1 - killed}.json").exists, 100)  # under ddp, rank 1 outlives the job's first process
-    assert_failed_together(finish(job), killed, "its process")
+    assert_failed_together(finish(job), killed, "its process", -signal.SIGKILL if is_first else 1)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -157,7 +159,7 @@ def test_a_failure_at_other_places(hook):
 
 
 def test_the_same_error_on_all_ranks_leaves_the_process_group_usable():
-    ended = run("ddp", then_test=True, faults=[[rank, *STEP_3, "raise"] for rank in range(2)])
+    ended = run("preloaded ddp", then_test=True, faults=[[rank, *STEP_3, "raise"] for rank in range(2)])
     assert ended.status == 0 and ended.output.count("tested") == 2
     assert [seen["gathered"] for seen in ended.ranks.values()] == [[2, 2]] * 2
 
@@ -171,7 +173,7 @@ def test_a_hook_that_fails_on_one_rank_releases_the_other():
 def test_rank_timeout_is_the_hard_deadline():
     os.environ["PL_GRACEFUL_RANK_TIMEOUT"] = "2"
     ended = run("preloaded", workers=1, faults=[[0, *STEP_3, "hang in C"], [1, *STEP_3, "raise"]])
-    assert ended.status != 0 and "within rank_timeout (2 s)" in ended.output and "the original error" in ended.output
+    assert ended.status == 1 and "within rank_timeout (2 s)" in ended.output and "the original error" in ended.output
 
 
 def test_a_rank_that_dies_outside_any_collective_is_not_waited_for():
@@ -180,7 +182,7 @@ def test_a_rank_that_dies_outside_any_collective_is_not_waited_for():
     assert "rank 1 failed" in ended.ranks[0]["on_exception"][0]
 
 
-@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "preloaded", "torchrun"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_second_press_on_the_launcher_frees_a_hung_rank(launcher):
     job = start(launcher, faults=[[1, *STEP_3, "hang"]])
     wait_for(Path("hanging").exists, 100)
@@ -193,6 +195,7 @@ def test_a_second_press_on_the_launcher_frees_a_hung_rank(launcher):
     assert ended.launcher["report"]["checkpoint"] is None
 
 
+@pytest.mark.heavy
 def test_ctrl_c_while_ddp_starts_its_children():
     job = start("ddp")
     wait_for(lambda: "Initializing distributed" in job.printed(), 100)
@@ -200,7 +203,7 @@ def test_ctrl_c_while_ddp_starts_its_children():
     assert finish(job).status == -signal.SIGINT
 
 
-@pytest.mark.fault
+@pytest.mark.heavy
 def test_two_torchrun_nodes_stop_together():
     shared = ["--nnodes=2", "--nproc-per-node=1", f"--master-port={free_port()}"]
     plan = {"devices": 1, "nodes": 2, "faults": [[1, *STEP_3, "launcher SIGTERM"]]}
@@ -208,7 +211,6 @@ def test_two_torchrun_nodes_stop_together():
     assert assert_stopped_together([finish(node) for node in nodes][-1], TERMINATED)
 
 
-@pytest.mark.fault
 @pytest.mark.skipif(not hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor"), reason="stock has no broadcast yet")
 def test_a_step_has_no_collective_but_the_gradients():
     def forbid(*args):

@@ -30,7 +30,6 @@ def has_cycle(error, path=()):
     return any(has_cycle(link, (*path, error)) for link in {error.__cause__, error.__context__})
 
 
-@pytest.mark.fault
 @pytest.mark.short
 def test_the_original_comes_out_with_every_teardown_error():
     @settings(phases=[Phase.generate], max_examples=80, derandomize=True, deadline=None, database=None)

@@ -31,7 +31,6 @@ def hang_under_presses():
         time.sleep(0.1)
 
 
-@pytest.mark.fault
 def test_quick_presses_and_copies_from_workers_count_once():
     def mash():
         signal_group(signal.SIGINT)
@@ -44,7 +43,6 @@ def test_quick_presses_and_copies_from_workers_count_once():
     assert last_report(trainer).checkpoint and output().count("Ctrl+C") == 1
 
 
-@pytest.mark.fault
 def test_a_second_press_leaves_a_hung_step():
     model, trainer = Model(), make_trainer(At("on_before_backward", hang_under_presses, nth=2))
     with pytest.raises(KeyboardInterrupt):
@@ -52,7 +50,6 @@ def test_a_second_press_leaves_a_hung_step():
     assert (last_report(trainer).checkpoint, trainer.global_step, model.calls["on_train_end"]) == (None, 1, 1)
 
 
-@pytest.mark.fault
 def test_a_press_during_shutdown_abandons_one_step_only():
     later = Spy()
     trainer = make_trainer(At("on_train_batch_end", signal_self), At("on_train_end", hang_under_presses), later)
@@ -62,7 +59,6 @@ def test_a_press_during_shutdown_abandons_one_step_only():
     assert "abandoned" in {step.outcome for step in last_report(trainer).steps} and later.calls["on_train_end"] == 1
 
 
-@pytest.mark.fault
 def test_a_main_thread_stuck_in_c_is_ended_from_the_keyboard():
     def stick():
         Path("stuck").touch()
@@ -134,7 +130,6 @@ def test_processes_that_a_hook_starts_behave_as_without_us():
     assert set(codes) == {-signal.SIGTERM} and trainer.global_step == 8
 
 
-@pytest.mark.fault
 def test_handlers_masks_wakeup_fd_and_threads_are_as_before():
     def state():
         wakeup = signal.set_wakeup_fd(-1)
@@ -162,10 +157,9 @@ PLACES = ["setup", "on_fit_start", "on_train_start", "on_before_backward", "on_v
 PLACES += ["on_train_epoch_end", "on_save_checkpoint", "on_exception", "on_train_end", "on_fit_end", "teardown"]
 
 
-@pytest.mark.fault
 def test_no_request_is_lost_and_no_step_runs_twice():
     clock = [0.0]
-    StopRequest.__init__.__defaults__ = (lambda: clock[0],)
+    StopRequest.__init__.__defaults__ = (bool, lambda: clock[0])
 
     @settings(max_examples=120, derandomize=True, deadline=None, database=None)
     @given(
@@ -199,13 +193,13 @@ def test_no_request_is_lost_and_no_step_runs_twice():
 
 def test_the_rules_for_presses():
     now = [0.0]
-    stop = StopRequest(SystemExit, lambda: now[0])
-    stop.phase = Phase.WORKING
+    stop = StopRequest(SystemExit, clock=lambda: now[0])
+    stop.enter(Phase.WORKING)
 
     def press_after(seconds):
         now[0] += seconds
         stop.receive(signal.SIGINT)
-        return stop.is_urgent, stop.given_up
+        return stop.is_urgent, stop.unanswered is not None
 
     stop.hear(signal.SIGINT)
     assert press_after(0.9) == (False, False)

@@ -29,7 +29,6 @@ def hooks_of_fit():
     return list(spy.calls)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("broken", [None, "on_exception", "on_train_end"])
 @pytest.mark.parametrize("fault", ["error", "SystemExit", "SIGINT"])
 def test_a_fault_in_every_hook_of_fit(fault, broken):
@@ -59,7 +58,6 @@ def test_a_fault_in_every_hook_of_fit(fault, broken):
         assert {signum: signal.getsignal(signum) for signum in handlers} == handlers, hook
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize(
     "hook", ["training_step", "validation_step", "configure_optimizers", "on_train_start", "backward"]
 )
@@ -72,7 +70,6 @@ def test_an_error_in_the_module(hook):
     assert spy.calls["on_train_end"] == model.calls["on_train_end"] == (hook != "configure_optimizers")
 
 
-@pytest.mark.fault
 def test_every_step_runs_in_order_although_all_fail():
     class Data(pl.LightningDataModule):
         on_exception = raiser(OSError("datamodule"))
@@ -112,7 +109,6 @@ def test_success_runs_each_hook_once_and_no_teardown_hook_follows_a_failure():
     assert faulty.calls["on_fit_end"] == faulty.calls["teardown"] == 0
 
 
-@pytest.mark.fault
 def test_a_logger_that_fails_at_a_normal_end_is_not_finalized_again():
     loggers = [CountingLogger(OSError()), CountingLogger()]
     with pytest.raises(OSError):

@@ -5,12 +5,10 @@ import pytest
 from support.random_stops import ranks_trial, soak_trial, ten_workers_trial
 
 
-@pytest.mark.fault
 def test_group_sigints_to_a_ten_worker_job():
     assert "saved" in [ten_workers_trial(seed) for seed in range(12)]
 
 
-@pytest.mark.fault
 def test_stops_that_are_resumed():
     assert "saved and resumed" in [soak_trial(seed) for seed in range(10)]
 

@@ -16,7 +16,6 @@ from support.training import At, Model, Spy, loader, make_trainer, weights, work
 pytestmark = pytest.mark.short
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("send", [signal_group, signal_self])
 @pytest.mark.parametrize(
     ("signum", "kind", "code"),
@@ -52,7 +51,6 @@ class SignalledSGD(torch.optim.SGD):
                 signal_self()
 
 
-@pytest.mark.fault
 def test_a_signal_inside_the_optimizer_leaves_the_weights_of_a_whole_step():
     def train(at, **options):
         pl.seed_everything(0)
@@ -68,7 +66,6 @@ def test_a_signal_inside_the_optimizer_leaves_the_weights_of_a_whole_step():
     assert train(at=3) == (train(at=None, max_steps=3)[0], True)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
 def test_accumulation_finishes_first(signum):
     spy = At("on_train_batch_start", lambda: signal_self(signum), nth=4)
@@ -78,7 +75,6 @@ def test_accumulation_finishes_first(signum):
     assert (spy.calls["on_train_batch_end"], trainer.global_step) == (6, 2)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("call", ["validate", "test", "predict"])
 def test_evaluation_is_cut_between_batches(call):
     stage = {"validate": "validation"}.get(call, call)
@@ -112,7 +108,6 @@ class OwnFetching(Model):
         return self.loss(next(dataloader_iter)[0]) + self.loss(next(dataloader_iter)[0])
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize(("model", "step"), [(TwoOptimizers, 4), (OwnFetching, 3)])
 def test_other_kinds_of_step_are_finished(model, step):
     trainer = make_trainer(At("on_before_backward", signal_self, nth=3))
@@ -121,7 +116,6 @@ def test_other_kinds_of_step_are_finished(model, step):
     assert trainer.global_step == step
 
 
-@pytest.mark.fault
 def test_a_stop_before_the_loops_takes_effect_at_once():
     went_on = []
     trainer = make_trainer(At("setup", lambda: (signal_self(), went_on.append(True))))
@@ -130,7 +124,6 @@ def test_a_stop_before_the_loops_takes_effect_at_once():
     assert not went_on and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.fault
 def test_a_signal_in_a_finalizer_is_not_dropped():
     class Garbage:
         def __del__(self):
@@ -142,7 +135,6 @@ def test_a_signal_in_a_finalizer_is_not_dropped():
     assert "Exception ignored" not in output()
 
 
-@pytest.mark.fault
 def test_a_call_inside_a_hook_is_part_of_the_step():
     inner = At("on_test_batch_start", signal_self)
     trainer = make_trainer(At("on_train_batch_end", lambda: make_trainer(inner).test(Model(), loader())))
@@ -152,7 +144,6 @@ def test_a_call_inside_a_hook_is_part_of_the_step():
     assert last_report(trainer).step == 1 and last_report(trainer).checkpoint
 
 
-@pytest.mark.fault
 def test_a_fit_on_another_thread_touches_no_handler_and_hears_its_workers():
     signalled, caught, handlers = threading.Event(), [], []
 
@@ -188,7 +179,6 @@ class CliModel(Model):
         signal_group(signal.SIGTERM)
 
 
-@pytest.mark.fault
 def test_lightning_cli():
     from pytorch_lightning.cli import LightningCLI
 
@@ -199,7 +189,6 @@ def test_lightning_cli():
     assert len(list(Path().rglob("interrupted-epoch=0-step=1.ckpt"))) == 1
 
 
-@pytest.mark.fault
 def test_an_optuna_trial_is_closed():
     import optuna
 
@@ -209,7 +198,6 @@ def test_an_optuna_trial_is_closed():
     assert [trial.state.name for trial in study.trials] == ["FAIL"] and spy.calls["on_train_end"] == 1
 
 
-@pytest.mark.fault
 def test_a_closed_stdout_skips_no_step():
     def close_and_stop():
         reader, writer = os.pipe()

@@ -14,7 +14,7 @@ from pathlib import Path
 import pyte
 import pytest
 
-from support.jobs import ROOT, SCRIPTS, execute, members, python, wait_for
+from support.jobs import ROOT, SCRIPTS, execute, members, script, wait_for
 
 TRAIN = SCRIPTS / "train.py"
 
@@ -26,9 +26,11 @@ class Terminal:
         self.screen = pyte.Screen(100, 200)
         self.stream = pyte.ByteStream(self.screen)
         os.set_blocking(self.master, False)
+        test = os.getpid()  # a job's copy would keep the terminal open
+        os.register_at_fork(after_in_child=lambda: os.getppid() == test and os.close(self.master))
 
-    def start(self, *command):
-        job = execute(command, env={"TERM": "xterm", "PYTHONWARNINGS": "ignore"}, terminal=os.ttyname(self.slave))
+    def start(self, *command, run=script):
+        job = run(*command, env={"TERM": "xterm", "PYTHONWARNINGS": "ignore"}, terminal=os.ttyname(self.slave))
         wait_for(lambda: self.lines() and Path("waiting").exists())
         return job
 
@@ -50,11 +52,10 @@ def saved():
     return Path("ended").exists() and Path("checkpoints/interrupted-epoch=0-step=3.ckpt").exists()
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("bar", ["rich", "tqdm"])
 def test_ctrl_c_prints_one_clean_line_and_restores_the_terminal(bar):
     terminal = Terminal()
-    job = terminal.start(sys.executable, TRAIN, bar, "broken")
+    job = terminal.start(TRAIN, bar, "broken")
     assert terminal.interrupt(job) == -signal.SIGINT
     lines = [line for line in terminal.lines() if line]
     print(*lines, sep="\n")
@@ -66,16 +67,14 @@ def test_ctrl_c_prints_one_clean_line_and_restores_the_terminal(bar):
     assert saved() and not terminal.screen.cursor.hidden
 
 
-@pytest.mark.fault
 def test_a_shell_loop_ends():
     terminal = Terminal()
-    job = terminal.start("bash", "-c", f"for run in 1 2; do {sys.executable} {TRAIN} tqdm; done")
+    job = terminal.start(["bash", "-c", f"for run in 1 2; do {sys.executable} {TRAIN} tqdm; done"], run=execute)
     assert terminal.interrupt(job) == -signal.SIGINT
     assert Path("waiting").read_text() == "." and saved()
 
 
-@pytest.mark.fault
-@pytest.mark.parametrize("bar", ["rich", "tqdm"])
+@pytest.mark.parametrize("bar", ["tqdm", pytest.param("rich", marks=pytest.mark.heavy)])
 def test_a_pipe_to_tee_loses_nothing(bar):
     command = f"trap : INT; {sys.executable} {TRAIN} {bar} 2>&1 | tee log; exit ${{PIPESTATUS[0]}}"
     job = execute(["bash", "-c", command], env={"FORCE_COLOR": "1"})
@@ -87,27 +86,24 @@ def test_a_pipe_to_tee_loses_nothing(bar):
     assert job.wait() == 130 and saved()
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("bar", ["rich", "tqdm"])
 def test_a_closed_terminal_is_a_clean_stop(bar):
     terminal = Terminal()
-    job = terminal.start(sys.executable, TRAIN, bar)
+    job = terminal.start(TRAIN, bar)
     os.close(terminal.master)
     Path("go on").touch()
     assert job.wait() == 129 and saved()
 
 
-@pytest.mark.fault
 @pytest.mark.short
 def test_sigterm_exits_143():
-    job = python(TRAIN, "tqdm")
+    job = script(TRAIN, "tqdm")
     wait_for(Path("waiting").exists)
     job.signal(signal.SIGTERM, group=True)
     Path("go on").touch()
     assert job.wait() == 143 and saved() and "Traceback" not in job.output
 
 
-@pytest.mark.fault
 def test_a_notebook_is_interrupted_in_validation_and_trains_again():
     from jupyter_client.manager import start_new_kernel
 

@@ -1,9 +1,11 @@
 """Runs code in a process session of its own, under a watchdog, and signals only what it has started."""
 
+import atexit
 import ctypes
 import multiprocessing.util
 import os
 import pickle
+import runpy
 import signal
 import socket
 import subprocess
@@ -143,6 +145,27 @@ class Fork:
         (os.killpg if group else os.kill)(self.pid, signum)
 
 
+def exit_as_python(main):
+    """Run ``main``, and end this forked process as an interpreter would."""
+    status = 0
+    atexit._clear()
+    try:
+        main()
+    except SystemExit as error:
+        status = error.code or 0
+    except BaseException as error:
+        traceback.print_exc()
+        status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    atexit._run_exitfuncs()
+    multiprocessing.util._run_finalizers(-100)
+    with suppress(OSError):
+        sys.stdout.flush()
+    if status < 0:
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    os._exit(status)
+
+
 def in_new_process(function, *args, **kwargs):
     return Fork(function, *args, **kwargs).result()
 
@@ -178,18 +201,34 @@ def signal_child(pid, signum):
     _kill(pid, signum)
 
 
+def _attach(terminal):
+    device = os.open(terminal, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(device, stream)
+
+
 def execute(command, env=None, terminal=None):
     """Run a program as a job. With ``terminal``, that device is its controlling terminal."""
 
     def replace_process():
         if terminal is not None:
-            device = os.open(terminal, os.O_RDWR)
-            for stream in (0, 1, 2):
-                os.dup2(device, stream)
+            _attach(terminal)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(str(command[0]), [str(part) for part in command])
 
     return Fork(replace_process, env=env)
+
+
+def script(path, *arguments, env=None, terminal=None):
+    """As ``python(path, ...)``, without the seconds that a new interpreter takes."""
+
+    def main():
+        if terminal is not None:
+            _attach(terminal)
+        sys.argv = [str(path), *arguments]
+        exit_as_python(lambda: runpy.run_path(str(path), run_name="__main__"))
+
+    return Fork(main, env=env)
 
 
 def python(*arguments, **kwargs):

@@ -2,13 +2,18 @@
 
 import json
 import os
+import subprocess
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
-from .jobs import SCRIPTS, Fork, free_port, python
+from pytorch_lightning.strategies.launchers import subprocess_script
 
-LAUNCHERS = ["ddp", "ddp_spawn", "ddp_fork", "torchrun"]
+from .jobs import SCRIPTS, Fork, exit_as_python, free_port, python
+
+# Each process of these takes seconds to import Lightning. The other launchers fork theirs from the test.
+NEW_INTERPRETERS = ["ddp", "ddp_spawn", "torchrun"]
 SCRIPT = SCRIPTS / "ranks.py"
 
 
@@ -30,7 +35,9 @@ def start(launcher, **plan):
     if launcher == "torchrun":
         return torchrun(f"--master-port={free_port()}", f"--nproc-per-node={plan.get('devices', 2)}", **plan)
     if launcher == "preloaded":
-        return Fork(run_here, plan | {"strategy": "ddp_fork"})
+        return Fork(run_as_script, plan | {"strategy": "ddp_fork"})
+    if launcher == "preloaded ddp":
+        return Fork(run_forked_ddp, plan)
     return python(SCRIPT, json.dumps(plan | {"strategy": launcher}))
 
 
@@ -43,6 +50,33 @@ def run_here(plan):
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+
+
+def run_forked_ddp(plan):
+    """Lightning's own ``ddp`` launcher, whose children are forked where it would start the script again."""
+
+    class Forked(subprocess.Popen):
+        def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
+            self.pid, self._child_created = os.fork(), True
+            if self.pid == 0:
+                os.environ.update(env)
+                run_as_script(plan)
+
+    subprocess_script.subprocess = SimpleNamespace(Popen=Forked)
+    run_as_script(plan)
+
+
+def run_as_script(plan):
+    from scripts import ranks
+
+    exit_as_python(lambda: ranks.main(ranks.Plan(**plan)))
+
+
+def start_each(count=2, env=None, **plan):
+    """One job for each rank, as a scheduler starts them."""
+    shared = {"MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count), "NODE_RANK": "0"}
+    environments = [shared | {"LOCAL_RANK": str(rank)} | (env(rank) if env else {}) for rank in range(count)]
+    return [Fork(run_as_script, plan | {"devices": count}, env=environment) for environment in environments]
 
 
 def finish(job, quiet=False):

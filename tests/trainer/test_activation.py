@@ -1,15 +1,15 @@
 import os
 import pickle
-import warnings
+import runpy
+import sys
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import last_report
-from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.trainer import call
 
-from support.jobs import SCRIPTS, in_new_process, python, signal_self
+from support.jobs import SCRIPTS, Fork, exit_as_python, in_new_process, python, signal_self
 from support.training import Model, loader, make_trainer, weights
 
 pytestmark = pytest.mark.short
@@ -37,23 +37,6 @@ def test_switched_off_patches_nothing():
     assert call._call_and_handle_interrupt is stock
 
 
-@pytest.mark.parametrize("mismatch", ["version", "missing seam", "other signature"])
-def test_an_unknown_lightning_gets_one_warning_and_no_patch(mismatch):
-    if mismatch == "version":
-        pl.__version__ = "2.7.0"
-    elif mismatch == "missing seam":
-        del _TrainingEpochLoop.advance
-    else:
-        _TrainingEpochLoop.advance = lambda self, something_else: None
-    before = call._call_and_handle_interrupt, pl.loops._FitLoop.run
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        make_trainer(), make_trainer()
-    assert sum("lightning-graceful is off" in str(warning.message) for warning in warned) == 1
-    assert (call._call_and_handle_interrupt, pl.loops._FitLoop.run) == before
-
-
-@pytest.mark.fault
 def test_both_namespaces_in_one_process():
     import lightning.pytorch
 
@@ -84,12 +67,17 @@ def test_a_trainer_pickles_without_a_trace_of_us():
     assert b"lightning_graceful" not in pickle.dumps(trainer)
 
 
+def command():
+    sys.argv = ["lightning_graceful"]
+    runpy.run_module("lightning_graceful", run_name="__main__")
+
+
 def test_the_command_says_what_is_active():
-    job = python("-m", "lightning_graceful", env={"PL_GRACEFUL_RANK_TIMEOUT": "5"})
+    job = Fork(exit_as_python, command, env={"PL_GRACEFUL_RANK_TIMEOUT": "5"})
     assert job.wait() == 0
     assert f"pytorch_lightning {pl.__version__}: active" in job.output
     assert "rank_timeout = 5.0" in job.output
-    job = python("-m", "lightning_graceful", env={"PL_GRACEFUL_CHECKPOINT": "sometimes"})
+    job = Fork(exit_as_python, command, env={"PL_GRACEFUL_CHECKPOINT": "sometimes"})
     assert job.wait() == 2
     assert "PL_GRACEFUL_CHECKPOINT is 'sometimes'" in job.output
 

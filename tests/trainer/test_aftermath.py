@@ -24,7 +24,6 @@ def fail_at(nth, hook="on_train_batch_start"):
     return At(hook, raiser(ValueError("failed")), nth)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("action", [signal_self, raiser(ValueError())], ids=["stop", "error"])
 def test_the_same_model_and_trainer_work_after_a_cut_validation(action):
     model, spy = Model(), At("on_validation_batch_end", action, nth=2)
@@ -43,7 +42,6 @@ def test_the_same_model_and_trainer_work_after_a_cut_validation(action):
     assert last_report(trainer).reason == "finished" and model.calls["on_train_end"] == 2
 
 
-@pytest.mark.fault
 def test_a_loader_that_fails_to_start_causes_no_teardown_error():
     class Unreadable(torch.utils.data.IterableDataset):
         __iter__ = raiser(FileNotFoundError())
@@ -99,7 +97,6 @@ def test_pruning_keeps_its_masks_after_a_failure():
 
 
 @needs_averaging
-@pytest.mark.fault
 def test_averaged_weights_are_swapped_back_before_anything_is_saved():
     model, raw = Model(), []
     note = At("on_validation_start", lambda: raw.append(weights(model)))
@@ -111,7 +108,6 @@ def test_averaged_weights_are_swapped_back_before_anything_is_saved():
     assert {name: value.tolist() for name, value in saved.items()} == raw[0]
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("profiler", [SimpleProfiler, AdvancedProfiler, PyTorchProfiler])
 def test_the_profiler_writes_what_it_has(profiler):
     with pytest.raises(ValueError):
@@ -119,7 +115,6 @@ def test_the_profiler_writes_what_it_has(profiler):
     assert "Profiler Report" in Path("fit-profile.txt").read_text()
 
 
-@pytest.mark.fault
 def test_a_failed_restart_keeps_the_on_exception_checkpoint():
     with pytest.raises(ValueError):
         make_trainer(OnExceptionCheckpoint("."), fail_at(7)).fit(Model(), loader())
@@ -146,7 +141,6 @@ class Tunable(Model):
         return loader(64, batch_size=self.batch_size, num_workers=1)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
 def test_a_stopped_search_gives_the_trainer_back(search):
     model, trainer = Tunable(), make_trainer(Spy(), logger=CSVLogger("logs"), enable_progress_bar=True)
@@ -170,14 +164,13 @@ def test_an_undisturbed_search_is_as_before():
     assert trainer.global_step == 26
 
 
-@pytest.mark.fault
 def test_the_report_on_disk_is_plain_text():
     text = "!!python/object/apply:os.getcwd []\n- ünï: \x00"
     trainer = make_trainer(At("on_train_batch_end", raiser(ValueError(text)), nth=2), logger=CSVLogger("logs"))
     with pytest.raises(ValueError):
         trainer.fit(Model(), loader(num_workers=1))
     stored = yaml.safe_load(Path(trainer.logger.log_dir, "shutdown.yaml").read_text())
-    assert (stored["format"], stored["reason"], stored["step"]) == (1, "failed", 2)
+    assert (stored["format"], stored["reason"], stored["step"]) == (2, "failed", 2)
     assert stored["exception"] == f"ValueError: {text}"
     assert stored["workers_left_in_time"] is True and len(stored["workers"]) == 1
     assert [step["name"] for step in stored["steps"]] == [step.name for step in last_report(trainer).steps[:-1]]

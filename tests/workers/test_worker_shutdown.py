@@ -28,7 +28,6 @@ def signal_when_stuck(rows, count):
     threading.Thread(target=lambda: (rows.await_workers(count), signal_group(signal.SIGINT)), daemon=True).start()
 
 
-@pytest.mark.fault
 @pytest.mark.short
 @pytest.mark.parametrize("count", [4, 1, 10])
 def test_deadlocked_workers_are_killed_and_need_no_second_press(count):
@@ -43,7 +42,6 @@ def test_deadlocked_workers_are_killed_and_need_no_second_press(count):
     shutil.rmtree(tempfile.tempdir)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("place", ["accumulation", "validation", "end of epoch", "dataloader_iter"])
 def test_a_stuck_worker_holds_up_no_stop(place):
     class OwnFetching(Model):
@@ -63,7 +61,6 @@ def test_a_stuck_worker_holds_up_no_stop(place):
     assert not workers() and (place == "dataloader_iter" or last_report(trainer).checkpoint)
 
 
-@pytest.mark.fault
 @pytest.mark.short
 def test_a_worker_that_gets_stuck_while_handing_a_batch_over():
     """The batch is in the queue, but its tensors have to be fetched from a worker that now holds its GIL for good."""
@@ -110,7 +107,6 @@ class TakesPairs(Model):
         return torch.optim.SGD(self.parameters())
 
 
-@pytest.mark.fault
 @pytest.mark.short
 @pytest.mark.parametrize("handler", [None, signal.default_int_handler], ids=["protected", "unprotected"])
 def test_workers_blocked_on_full_queues_leave_by_themselves(handler):
@@ -128,7 +124,6 @@ def test_workers_blocked_on_full_queues_leave_by_themselves(handler):
     assert handler or fates(trainer) == ["left"] * 4
 
 
-@pytest.mark.fault
 def test_the_pin_memory_thread_is_stopped():
     """There may be no accelerator, so torch is told that there is one, and pinning does nothing."""
     torch.cuda.is_available, torch.cuda.current_device, torch.cuda.set_device = lambda: True, int, str

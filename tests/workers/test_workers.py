@@ -28,7 +28,6 @@ def assert_clean_interrupt(trainer, data, **kwargs):
     return caught.value
 
 
-@pytest.mark.fault
 @pytest.mark.short
 @pytest.mark.parametrize("side", ["after_in_parent", "before", "after_in_child"])
 @pytest.mark.parametrize("nth", [15, 1])
@@ -57,7 +56,6 @@ DATA = {
 }
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("data", DATA)
 def test_a_sigint_to_the_group_or_to_one_worker(data):
     def to_one_worker():
@@ -79,7 +77,6 @@ class SignalsWhenUnpickled(Rows):
         signal.raise_signal(signal.SIGINT)
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_sigint_to_a_worker_that_is_still_starting(method):
     data = DataLoader(SignalsWhenUnpickled(4000), num_workers=1, multiprocessing_context=method)
@@ -137,7 +134,6 @@ class Signalling(Rows):
         return super().__getitem__(index)
 
 
-@pytest.mark.fault
 @pytest.mark.short
 @pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.default_int_handler])
 def test_a_worker_dead_of_sigint_is_a_keyboard_interrupt(handler):
@@ -152,7 +148,6 @@ def test_a_worker_dead_of_sigint_is_a_keyboard_interrupt(handler):
     assert "already dead" in {worker.fate for worker in last_report(trainer).workers}
 
 
-@pytest.mark.fault
 def test_torchs_error_is_the_cause():
     data = loader(4000, num_workers=2, worker_init_fn=partial(reset_handler, signal.SIG_DFL))
 
@@ -165,7 +160,6 @@ def test_torchs_error_is_the_cause():
     assert trainer.global_step == 3 and last_report(trainer).checkpoint
 
 
-@pytest.mark.fault
 @pytest.mark.short
 def test_workers_older_than_the_run():
     data = loader(400, num_workers=2, persistent_workers=True)
@@ -179,7 +173,6 @@ def test_workers_older_than_the_run():
     assert len(list(data)) == 100
 
 
-@pytest.mark.fault
 @pytest.mark.short
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSEGV])
 def test_a_worker_dead_of_anything_else_stays_torchs_error(signum):
@@ -194,7 +187,6 @@ def test_a_worker_dead_of_anything_else_stays_torchs_error(signum):
         assert model.calls["on_train_end"] == 1 and not workers()
 
 
-@pytest.mark.fault
 def test_a_worker_that_dies_during_shutdown_raises_nothing():
     def kill_one():
         signal_child(workers()[0].pid, signal.SIGKILL)
@@ -234,7 +226,6 @@ def test_500_batches_arrive_whole_and_in_order():
     assert seen == list(range(2000))
 
 
-@pytest.mark.fault
 @pytest.mark.parametrize("method", ["fork", "thread"])
 def test_workers_follow_a_parent_that_is_killed(method):
     class Blocked(Rows):

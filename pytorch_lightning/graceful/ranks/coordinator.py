@@ -1,24 +1,31 @@
 """The thread that speaks for one rank, whatever that rank's main thread is doing."""
 
+import itertools
 import math
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from ..errors import RankFailedError
 from ..stopping.console import last_words
-from ..stopping.process import die_by
+from ..stopping.deadlines import Watchdog
+from ..stopping.process import describe_exit, die_by
+from ..stopping.report import Deadline, describe
 from ..stopping.run import Run
-from .agreement import Agreement, Failure
-from .board import Board, group_stores
-from .children import CHILDREN, describe_exit
-from .collectives import release_collectives
-from .errors import RankFailedError
+from ..stopping.stacks import is_in_collective, place_of
+from ..torch_internals.collectives import Store, group_stores, release_collectives
+from .agreement import ROLL_CALL_SECONDS, Agreement, Failure, Whereabouts
+from .board import Board
+from .children import CHILDREN
+from .spawned import News
 
 _IDLE_POLL_SECONDS = 0.05
 _BUSY_POLL_SECONDS = 0.002
@@ -28,73 +35,128 @@ _CONNECT_SECONDS = 60.0
 _GOODBYE_SECONDS = 2.0
 
 
+class _Line(NamedTuple):
+    server: Store  # the reference keeps it up, even if a hook destroys the process group
+    store: Store
+    name: str
+    calls: Iterator[int]
+
+
+# Each new connection makes torch look up a host name, which can take seconds, so calls share one.
+_lines: "WeakKeyDictionary[object, _Line]" = WeakKeyDictionary()
+
+
 class Coordinator:
-    def __init__(self, run: Run, launcher_news: Any) -> None:
+    def __init__(self, run: Run, watchdog: Watchdog, news: News | None) -> None:
         self._run = run
-        self._launcher_news = launcher_news
+        self._request = run.request
+        self._watchdog = watchdog
+        self._news = news
         self._timeout = run.settings.rank_timeout
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # its `put` is safe in a signal handler
+        self._changed = threading.Event()
         self._thread = threading.Thread(target=self._coordinate, name="lightning-graceful-ranks", daemon=True)
-        self._deadline: threading.Timer | None = None
+        self._timer: threading.Timer | None = None
         self._woken_at = -math.inf
         self._left_at = math.inf
-        self._has_released = False
-        self._store: Any = None
+        self._exchanges = self._shared_progress = 0
+        self._trouble = "the store does not answer"
+        self._overdue: Deadline | None = None
+        self._has_released = self._must_release_all = False
         self.agreement: Agreement | None = None
         self.verdict: Failure | None = None
-        self.has_failed_step = False
-        self.changed = threading.Event()
+        self.progress = self.progress_at_position = 0
+
+    # For the other threads
 
     def start(self) -> None:
         CHILDREN.is_supervised = True
         self._thread.start()
 
     def connect(self) -> None:
-        # The reference keeps the server up, even if a hook destroys the process group.
-        self._store, connection = group_stores(max(self._timeout, _CONNECT_SECONDS))
-        self.agreement = Agreement(Board(connection, dist.get_rank(), dist.get_world_size()), self._timeout)
+        if dist.group.WORLD not in _lines:
+            # Under torchrun the store outlives a restart, and nothing that the ranks inherit tells two lives apart.
+            name = self._run.trainer.strategy.broadcast(uuid.uuid4().hex)
+            _lines[dist.group.WORLD] = _Line(
+                *group_stores(max(self._timeout, _CONNECT_SECONDS)), name, itertools.count()
+            )
+        line = self._line = _lines[dist.group.WORLD]
+        board = Board(line.store, f"{line.name}/{next(line.calls)}", dist.get_rank(), dist.get_world_size())
+        self.agreement = Agreement(board, self._timeout)
         self.wake()
 
     def wake(self) -> None:
         self._wakeups.put(None)
 
+    def wait_until(self, is_true: Callable[[], bool]) -> None:
+        """A verdict ends the wait too. If this rank's thread gets no work done, that is the verdict."""
+        assert self.agreement is not None
+        self.agreement.is_waiting = True
+        self.wake()
+        seen, silence = self._exchanges, 0.0
+        try:
+            while self.verdict is None and not is_true():
+                self._changed.wait(_IDLE_POLL_SECONDS)
+                self._changed.clear()
+                seen, silence = self._exchanges, silence + _IDLE_POLL_SECONDS if seen == self._exchanges else 0
+                if silence > max(self._timeout, ROLL_CALL_SECONDS):
+                    self._conclude(Failure(self.agreement.board.rank, f"it cannot reach the others: {self._trouble}"))
+        finally:
+            self.agreement.is_waiting = False
+
+    def inquire(self, deadline: Deadline) -> bool:
+        self._overdue = deadline
+        return self.agreement is not None and self.verdict is None
+
+    def release_all(self) -> None:
+        self._must_release_all = True
+        self._release()
+        self.wake()
+
     def leave(self) -> None:
         """Wait for the other ranks. Launchers kill the rest once one exits, and rank 0 takes the store with it."""
         self._left_at = time.monotonic()
-        presses = max(self._run.request.presses, 1)
+        presses = max(self._request.presses, 1)
         self.wake()
         give_up_at = self._left_at + self._timeout + 2 * _GOODBYE_SECONDS
-        while self._thread.is_alive() and time.monotonic() < give_up_at and self._run.request.presses <= presses:
+        while self._thread.is_alive() and time.monotonic() < give_up_at and self._request.presses <= presses:
             self._thread.join(_IDLE_POLL_SECONDS)
-        if self._deadline is not None:
-            self._deadline.cancel()
-        if self._run.request.ending:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._request.is_ending:
             CHILDREN.dismiss(self._timeout)
             if self.agreement is None:  # they would wait for us to join the process group
                 CHILDREN.kill()
         CHILDREN.is_supervised = False
+
+    # On its own thread
 
     @property
     def _is_leaving(self) -> bool:
         return self._left_at != math.inf
 
     def _coordinate(self) -> None:
-        while self.agreement is None:
-            if self._is_leaving:
-                return
-            self._await_rendezvous()
+        while not (self._is_leaving and (self.agreement is None or time.monotonic() - self._left_at > self._timeout)):
+            try:
+                if self._news is not None and self._news.heard()[0]:
+                    self._run.listener.hear(*self._news.heard())
+                if self.agreement is None:
+                    self._await_rendezvous()
+                elif self._is_leaving and self._may_leave(self.agreement):
+                    return self._say_goodbye(self.agreement)
+                else:
+                    self._exchange(self.agreement)
+                self._exchanges += 1
+            except RuntimeError as error:  # torch's store errors all derive from it
+                if not self._is_leaving:
+                    first_line = str(error).partition("\n")[0]
+                    self._conclude(Failure(0, f"its process, or the store that it hosts, is gone ({first_line})"))
+                    self._release()
+                return None
+            except Exception as error:  # the next round may go well
+                self._trouble = describe(error)
             self._sleep()
-        agreement = self.agreement
-        try:
-            while not (self._is_leaving and self._may_leave(agreement)):
-                self._exchange(agreement)
-                self._sleep()
-            self._say_goodbye(agreement)
-        except RuntimeError as error:  # torch's store errors all derive from it
-            if not self._is_leaving:
-                first_line = str(error).partition("\n")[0]
-                self._conclude(Failure(0, f"its process, or the store that it hosts, is gone ({first_line})"))
-                self.release()
+        return None
 
     def _sleep(self) -> None:
         # Quick while something is going on, and slower the longer nothing does.
@@ -103,17 +165,12 @@ class Coordinator:
             self._wakeups.get(timeout=seconds)
             self._woken_at = time.monotonic()
 
-    def _hear_launcher(self) -> None:
-        if self._launcher_news is not None and self._launcher_news[0]:
-            self._run.listener.hear(*self._launcher_news)
-
     def _await_rendezvous(self) -> None:
         """The main thread may be in ``init_process_group``, which nothing interrupts. There is nothing to save yet."""
-        self._hear_launcher()
-        stop, dead = self._run.request, CHILDREN.dead()
-        if stop.ending or not (dead or stop.waited > _RENDEZVOUS_SECONDS):
+        request, dead = self._request, CHILDREN.dead()
+        if request.is_ending or not (dead or request.waited > _RENDEZVOUS_SECONDS):
             return
-        signum = stop.signal or next((-code for code in dead.values() if -code in self._run.listener.signals), None)
+        signum = request.signal or next((-code for code in dead.values() if -code in self._run.listener.signals), None)
         if signum is not None:
             CHILDREN.kill()
             die_by(signum)
@@ -121,48 +178,76 @@ class Coordinator:
         self._end_process(f"{RankFailedError(rank, describe_exit(code))}, before it had joined the process group.")
 
     def _exchange(self, agreement: Agreement) -> None:
-        stop, board = self._run.request, agreement.board
-        self._hear_launcher()
-        is_holding = stop.signal is not None
-        agreement.tell(stop.signal, stop.presses)
-        if self.has_failed_step:
-            board.post("failed step", None)
+        board = agreement.board
+        agreement.tell(self._request.signal, self._request.presses)
+        if self._must_release_all:
+            board.post("release")
+        if self._overdue is not None:
+            board.post("overdue", (self._overdue,))
         # Looked up before the news: once the ranks have agreed that the call is over, they are free to exit.
         dead = CHILDREN.dead()
-        agreement.step(is_holding)
-        for rank, code in dead.items() if agreement.target is None or agreement.signum is not None else ():
+        agreement.step()
+        decision = agreement.stop.decision
+        for rank, code in dead.items() if decision is None or decision.signal is not None else ():
             agreement.report_death(rank, describe_exit(code))
         signum, presses = agreement.heard()
         if signum is not None:
             self._run.listener.hear(signum, presses)
+        if self._run.settings.has_deadline:
+            self._share_progress(agreement)
+        if (deadline := board.notice("overdue", str)) is not None and agreement.verdict is None:
+            self._answer_inquiry(agreement, cast(Deadline, deadline))
         if agreement.verdict is not None:
             self._conclude(agreement.verdict)
         # A rank that skips part of a hook skips its collectives too.
-        if "failed step" in board.notices or presses > 1:
-            self.release()
-        if agreement.target is not None:
-            self.changed.set()
+        if "release" in board.notices or presses > 1:
+            self._release()
+        if decision is not None or agreement.should_stop.decision is not None:
+            self._changed.set()
+
+    def _share_progress(self, agreement: Agreement) -> None:
+        """A rank that waits for a busy one has not stalled."""
+        own, self._shared_progress = self._shared_progress, self._run.progress
+        self.progress = agreement.board.count("progress", own != self._shared_progress)
+
+    def _answer_inquiry(self, agreement: Agreement, deadline: Deadline) -> None:
+        thread, actions = self._request.thread, self._run.progress - self.progress_at_position
+        is_waiting = agreement.is_waiting or is_in_collective(thread)
+        agreement.find_laggards(deadline, Whereabouts(is_waiting, *agreement.position, actions, place_of(thread)))
+        self._watchdog.show_stacks(deadline)
 
     def _conclude(self, verdict: Failure) -> None:
         if self.verdict is not None:
             return
+        if verdict.deadline is not None:
+            self._watchdog.force(verdict.deadline, verdict.reason)
+            self._end_frozen(verdict.absent)
         self.verdict = verdict
-        self._deadline = threading.Timer(self._timeout, self._pass_deadline, [verdict])
-        self._deadline.daemon = True
-        self._deadline.start()
+        self._timer = threading.Timer(self._timeout, self._pass_rank_timeout, [verdict])
+        self._timer.name, self._timer.daemon = "lightning-graceful-timeout", True
+        self._timer.start()
         if not verdict.is_on_all_ranks:
-            self.release()
-        self.changed.set()
+            self._release()
+        self._changed.set()
 
-    def release(self) -> None:
+    def _end_frozen(self, ranks: Collection[int]) -> None:
+        """A rank that does not answer may never have heard of the stop, so its own deadline has not begun."""
+        if self._news is None:
+            return CHILDREN.end_frozen(ranks)
+        trainer = self._run.trainer
+        for number in range(trainer.num_devices):
+            self._news.frozen[number] = trainer.node_rank * trainer.num_devices + number in ranks
+        return None
+
+    def _release(self) -> None:
         if not self._has_released:
             self._has_released = True
-            release_collectives(getattr(self._store, "port", None))
+            release_collectives()
 
-    def _pass_deadline(self, verdict: Failure) -> None:
-        self.release()
+    def _pass_rank_timeout(self, verdict: Failure) -> None:
+        self._release()
         is_orderly = verdict.is_on_all_ranks or verdict.is_stop or self._run.has_stopped_safely
-        if not self._is_leaving and not (is_orderly and self._run.request.ending):
+        if not self._is_leaving and not (is_orderly and self._request.is_ending):
             late = f"This rank has not shut down within rank_timeout ({self._timeout:g} s)"
             self._end_process(f"{RankFailedError(verdict.rank, verdict.reason)}\n{late}, and is ended.")
 
@@ -173,28 +258,16 @@ class Coordinator:
         os._exit(1)
 
     def _may_leave(self, agreement: Agreement) -> bool:
-        if not self._run.request.ending or time.monotonic() - self._left_at > self._timeout:
+        if not self._request.is_ending:
             return True
-        agreement.board.vote("left", None)
+        agreement.board.vote("left")
         return agreement.board.count("left") >= agreement.board.world_size - len(agreement.absent)
 
     def _say_goodbye(self, agreement: Agreement) -> None:
         # A rank that finds the store gone takes that for a failure, so a finished run gives it all the time.
-        patience = _GOODBYE_SECONDS + (0 if self._run.request.ending else self._timeout)
+        patience = _GOODBYE_SECONDS + (0 if self._request.is_ending else self._timeout)
         board, deadline = agreement.board, time.monotonic() + patience
         gone = board.count("gone", 1)
         while board.rank == 0 and gone < board.world_size - len(agreement.absent) and time.monotonic() < deadline:
             time.sleep(_BUSY_POLL_SECONDS)
             gone = board.count("gone")
-
-    def wait_until(self, is_true: Callable[[], bool]) -> None:
-        """For the main thread."""
-        assert self.agreement is not None
-        self.agreement.is_waiting = True
-        self.wake()
-        try:
-            while not is_true():
-                self.changed.wait(_IDLE_POLL_SECONDS)
-                self.changed.clear()
-        finally:
-            self.agreement.is_waiting = False

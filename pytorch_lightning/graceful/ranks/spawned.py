@@ -4,31 +4,53 @@ The launcher's own model is at step 0, so it runs no hook. A rank returns normal
 which makes Lightning carry the trained weights back, and leaves a note of how it really ended.
 """
 
+import ctypes
 import multiprocessing
 import pickle
 import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from ..configuration import Settings
-from ..stopping.call import _call_and_handle_interrupt, interrupt_policy
+from ..errors import RankFailedError
+from ..stopping.call import interrupt_policy
+from ..stopping.console import surviving_closed_output
+from ..stopping.guardian import show_stacks_and_kill
+from ..stopping.process import describe_exit
 from ..stopping.report import Report, describe, last_report, store_report
-from ..stopping.run import Run
+from ..stopping.request import StopRequest
+from ..stopping.run import as_current, current_run
 from ..stopping.shutdown import make_report
-from ..trainer.namespace import Namespace
+from ..stopping.signals import Listener
+from ..trainer.host import Host
 from ..workers.protection import start_resource_tracker, start_with_signals_blocked
-from .children import describe_exit
-from .errors import RankFailedError
-from .run import RankRun
 
-MakeRankRun = Callable[[Any, Namespace, Settings, Any], RankRun]
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+class News:
+    """Shared between the launcher, which passes signals on, and its ranks. ``has_joined`` is each rank's own."""
+
+    def __init__(self, ranks: int) -> None:
+        self._request = multiprocessing.RawArray(ctypes.c_int, 2)
+        self.frozen = multiprocessing.RawArray(ctypes.c_bool, ranks)
+        self.has_joined = False
+
+    def tell(self, signum: int, presses: int) -> None:
+        self._request[1], self._request[0] = presses, signum
+
+    def heard(self) -> tuple[int, int]:
+        return self._request[0], self._request[1]
 
 
 class _RankTraceback(Exception):
@@ -47,100 +69,129 @@ class _Ending:
         error: BaseException = RankFailedError(self.rank, str(self.report.exception))
         with suppress(Exception):
             error = pickle.loads(self.pickled_error or b"")
-        if self.report.reason == "failed" or any(step.error for step in self.report.steps):
+        if self.report.reason == "failed" or self.report.forced or any(step.error for step in self.report.steps):
             error.__cause__ = _RankTraceback(f"in rank {self.rank}:\n\n{self.traceback}")
         return error
 
 
 @dataclass
 class _RankMain:
-    make_run: MakeRankRun
-    trainer: Any
-    trainer_fn: Callable[..., Any]
-    lightning: Namespace
-    settings: Settings
-    news: Any
+    perform: Callable[..., object]
+    trainer: "Trainer"
+    signals: Collection[int]
+    news: News
     directory: Path
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run = self.make_run(self.trainer, self.lightning, self.settings, self.news)
-        ending = _Ending(self.trainer.strategy.local_rank, None)
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        _blocked_in_children.set(())
+        ending = _Ending(self.trainer.local_rank, None)
         try:
-            return _call_and_handle_interrupt(run, self.trainer_fn, *args, **kwargs)
+            return self.perform(self.news, *args, **kwargs)
         except BaseException as error:
             ending.rank, ending.traceback = self.trainer.global_rank, "".join(traceback.format_exception(error))
             with suppress(Exception):
                 # Some exceptions pickle without complaint, and come back as something else.
                 if describe(pickle.loads(pickled := pickle.dumps(error))) == describe(error):
                     ending.pickled_error = pickled
-            if not run.is_connected:  # only this process's death can tell the others
+            if not self.news.has_joined:  # only this process's death can tell the others
                 raise
             return None
         finally:
-            for signum in run.listener.signals:  # all that is left to do is to hand the results over
+            for signum in self.signals:  # all that is left to do is to hand the results over
                 signal.signal(signum, signal.SIG_IGN)
             ending.report = last_report(self.trainer)
-            staged = self.directory / f"{self.trainer.strategy.local_rank}.partial"
+            staged = self.directory / f"{self.trainer.local_rank}.partial"
             staged.write_bytes(pickle.dumps(ending))
             staged.rename(staged.with_suffix(".ending"))
 
 
-class LauncherRun(Run):
-    def __init__(self, trainer: Any, lightning: Namespace, settings: Settings, signals: Collection[int]) -> None:
-        super().__init__(trainer, lightning, settings, signals)
-        self._news = multiprocessing.RawArray("i", 2)
-        self.request.on_news = self._pass_on
+_blocked_in_children: ContextVar[Collection[int]] = ContextVar("lightning_graceful_launcher", default=())
+
+
+def start_process(process: BaseProcess, start: Callable[[], None]) -> None:
+    """A rank that died of a signal before it had its handlers could not tell the others."""
+    signals = _blocked_in_children.get()
+    return start_with_signals_blocked(process, start, signals) if signals else start()
+
+
+class Launcher:
+    def __init__(self, host: Host, settings: Settings, signals: Collection[int]) -> None:
+        self._host = host
+        self._settings = settings
+        self._news = News(host.trainer.num_devices)
+        self._request = StopRequest(host.sigterm_exception)
+        self._request.share(self._pass_on)
+        self._listener = Listener(self._request, signals, settings.stop_signals)
 
     def _pass_on(self) -> None:
-        self._news[1], self._news[0] = self.request.presses, self.request.signal
-        self.request.notices.clear()  # rank 0 prints them
-        self.request.answer()
+        self._news.tell(self._request.signal or 0, self._request.presses)
+        self._request.notices.clear()  # rank 0 prints them
+        self._request.answer()
 
-    def start_process(self, start: Callable[[Any], None], process: Any) -> None:
-        start_with_signals_blocked(process, lambda: start(process), self.listener.signals)
+    def _end_frozen_ranks(self) -> None:
+        for process, is_frozen in zip(getattr(self._host.spawner, "procs", ()), self._news.frozen, strict=False):
+            if is_frozen and process.is_alive():
+                show_stacks_and_kill(process.pid)
 
-    def launch(self, make_run: MakeRankRun, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer, launcher = self.trainer, self.trainer.strategy.launcher
-        had_fit, result, crash = launcher._already_fit, None, None
-        with interrupt_policy(self), tempfile.TemporaryDirectory() as directory:
-            settings = self.settings._replace(on_interrupt="raise")
-            main = _RankMain(make_run, trainer, trainer_fn, self.lightning, settings, self._news, Path(directory))
-            with self.active():
-                start_resource_tracker(launcher._start_method, self.listener.signals)
-                try:
-                    result = launcher.launch(main, *args, trainer=trainer, **kwargs)
-                except (ProcessExitedException, ProcessRaisedException) as error:
-                    crash = error
+    def launch(self, perform: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """``perform(news, *args, **kwargs)`` is the call in each rank."""
+        trainer, forget_fit = self._host.trainer, self._host.prepare_second_fit()
+        policy = "raise" if current_run() else self._settings.on_interrupt
+        with interrupt_policy(policy), tempfile.TemporaryDirectory() as directory:
+            main, result = _RankMain(perform, trainer, self._listener.signals, self._news, Path(directory)), None
+            crash: Exception | None = None
+            try:
+                result = self._spawn(main, *args, **kwargs)
+            except (ProcessExitedException, ProcessRaisedException) as error:
+                crash = error
             endings = [pickle.loads(path.read_bytes()) for path in sorted(Path(directory).glob("*.ending"))]
-            report = endings[0].report if endings and endings[0].report else make_report(self)
+            report = endings[0].report if endings and endings[0].report else make_report(self._host, self._request)
             store_report(trainer, report)
             if (outcome := self._outcome(endings, crash)) is None:
                 return result
-            launcher._already_fit = had_fit
+            forget_fit()
             self._mark_interrupted(report, outcome)
             raise outcome
         return None
 
-    def _outcome(self, endings: list[_Ending], crash: Any) -> BaseException | None:
+    def _spawn(self, main: _RankMain, /, *args: object, **kwargs: object) -> object:
+        spawner, listener = self._host.spawner, self._listener
+        assert spawner is not None
+        with ExitStack() as undo:
+            if current_run() is None:  # or the signals are an outer run's
+                undo.enter_context(surviving_closed_output(lambda: self._request.signal is not None))
+                undo.enter_context(listener.listening())
+                undo.enter_context(listener.ticking(self._end_frozen_ranks))
+            undo.enter_context(as_current(None))
+            undo.callback(_blocked_in_children.reset, _blocked_in_children.set(listener.signals))
+            start_resource_tracker(self._host.start_method, listener.signals)
+            return spawner.launch(main, *args, trainer=self._host.trainer, **kwargs)
+
+    def _outcome(self, endings: list[_Ending], crash: Exception | None) -> BaseException | None:
         ended_badly = [ending for ending in endings if ending.traceback and ending.report is not None]
         failures = [ending.error() for ending in ended_badly if ending.report and ending.report.reason == "failed"]
         if own := [error for error in failures if not isinstance(error, RankFailedError)]:
             return own[0]
+        if forced := [ending for ending in ended_badly if ending.report and ending.report.forced]:
+            return forced[0].error()
         if isinstance(crash, ProcessExitedException):
-            if -crash.exit_code in self.listener.signals:
-                self.request.hear(-crash.exit_code)
-                return self.request.exception()
-            first_rank = self.trainer.strategy.node_rank * self.trainer.strategy.num_processes
+            # A rank whose main thread did not answer a deadline exits with the status that its stop would have had.
+            signum = crash.exit_code - 128 if self._request.signal and crash.exit_code > 128 else -crash.exit_code
+            if signum in self._listener.signals:
+                self._request.hear(signum)
+                return self._request.take_exception()
+            first_rank = self._host.trainer.node_rank * self._host.trainer.num_devices
             return RankFailedError(first_rank + crash.error_index, describe_exit(crash.exit_code))
         if failures or ended_badly:
             return failures[0] if failures else ended_badly[0].error()
-        return crash or (None if self.request.signal is None else self.request.exception())
+        return crash or (None if self._request.signal is None else self._request.take_exception())
 
     def _mark_interrupted(self, report: Report, error: BaseException) -> None:
-        trainer = self.trainer
-        self.set_status("interrupted")
-        trainer.state.stage = None
-        own = make_report(self, error)
+        host = self._host
+        host.set_status("interrupted")
+        host.trainer.state.stage = None
+        own = make_report(host, self._request, error)
         report = replace(report, reason=own.reason, exception=own.exception, signal=report.signal or own.signal)
-        store_report(trainer, report)
-        trainer._signal_connector.received_sigterm = (report.reason, report.signal) == ("terminated", "SIGTERM")
+        store_report(host.trainer, report)
+        like_sigterm = {signal.Signals(signum).name for signum in self._listener.like_sigterm}
+        host.set_received_sigterm(report.reason == "terminated" and report.signal in like_sigterm)

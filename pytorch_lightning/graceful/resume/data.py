@@ -129,8 +129,7 @@ class Data:
         is_shown = bool(numbers) and self._run.trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None)
         with tqdm(numbers, desc="Replaying to the stop", unit="batch", disable=not is_shown) as shown:
             for number in shown:
-                if self._run.can_stop_alone and self._run.request.signal is not None:
-                    self._run.stop_safely()
+                self._run.stop_if_alone()
                 yield number
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..stopping.console import announce
 from ..stopping.report import NamedStep
 from ..stopping.run import Run
-from ..workers.protection import is_loader_worker
+from ..torch_internals.workers import is_loader_worker
 from . import stop_files, stored
 from .bookmarks import Bookmarks, Place
 from .data import Data

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from ..trainer.leftovers import is_metric
 from ..trainer.namespace import Namespace
-from ..trainer.recovery import is_metric
 from .stored import State, is_plain
 
 _RESULTS = ".trainer.connectors.logger_connector.result"

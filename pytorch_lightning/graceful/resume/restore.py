@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..stopping.run import Run
-from ..trainer.recovery import end_restart
+from ..trainer.leftovers import end_restart
 from . import metrics
 from .bookmarks import run_generators
 from .data import Data

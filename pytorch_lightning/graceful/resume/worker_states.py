@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration, _ResumeIteration
 
-from ..workers.protection import INIT_FN, RESULT_QUEUE
+from ..torch_internals.workers import INIT_FN, RESULT_QUEUE
 from .randomness import data_generators, global_generators
 
 _NUMBER = struct.Struct("<q")

@@ -1,71 +1,64 @@
 """The way into and out of every Trainer call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import TypeVar
 
+from ..configuration import OnInterrupt
+from .deadlines import Watchdog
 from .report import store_report
 from .request import Phase
 from .run import Run
 from .shutdown import Shutdown, make_report
 
+T = TypeVar("T")
+# Set on the exception of a stop at a safe point, whose place is not worth showing.
+AT_SAFE_POINT = "_graceful_at_safe_point"
 
-def _call_and_handle_interrupt(run: Run, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call ``trainer_fn``. If it is stopped or fails, shut down and raise the exception that it ended with."""
-    with interrupt_policy(run):
-        with run.active():
+
+def perform_call(run: Run, watchdog: Watchdog, work: Callable[[], T]) -> T | None:
+    """Do ``work``. If it is stopped or fails, shut down and raise the exception that it ended with."""
+    with interrupt_policy("raise" if run.outer else run.settings.on_interrupt):
+        with run.active(), nullcontext() if run.outer else watchdog.watching(), run.peers.joined():
             try:
-                result = _call(run, trainer_fn, *args, **kwargs)
+                result = _work(run, work)
             except BaseException as error:
+                if run.has_stopped_safely and error is run.request.raised:
+                    setattr(error, AT_SAFE_POINT, True)
                 Shutdown(run, error).perform()
                 raise
         if run.request.signal is not None:  # it came while the handlers were being put back
-            run.set_status("interrupted")
-            store_report(run.trainer, make_report(run, late := run.request.exception()))
+            run.host.set_status("interrupted")
+            store_report(run.trainer, make_report(run.host, run.request, late := run.request.take_exception()))
             raise late
-        store_report(run.trainer, make_report(run))
+        store_report(run.trainer, make_report(run.host, run.request))
         return result
     return None
 
 
 @contextmanager
-def interrupt_policy(run: Run) -> Iterator[None]:
+def interrupt_policy(policy: OnInterrupt) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if run.settings.on_interrupt == "raise" or run.outer is not None:
+        if policy == "raise":
             raise
-        if run.settings.on_interrupt == "exit":
+        if policy == "exit":
             raise SystemExit(1) from None
 
 
-def _call(run: Run, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _work(run: Run, work: Callable[[], T]) -> T | None:
     try:
         try:
-            run.trainer._signal_connector.received_sigterm = False
-            result = run.call(_let_tuner_exit, run, trainer_fn, *args, **kwargs)
+            run.host.set_received_sigterm(False)
+            result = run.peers.launch(lambda: run.host.let_tuner_exit(work))
             run.finish()
             return result
         finally:
-            run.request.phase = Phase.SHIELDED
+            run.request.enter(Phase.SHIELDED)
     except BaseException as error:
-        run.request.ending = True
-        explained = run.explain(error)
+        run.request.begin_ending()
+        explained = error if run.has_stopped_safely else run.peers.fail(error)
         if explained is error:
             raise
         raise explained from error
-
-
-def _let_tuner_exit(run: Run, trainer_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The Tuner leaves ``fit`` by an exception once it has its answer. That is a normal end."""
-    trainer, get = run.trainer, run.lightning.get
-    tuner_exit = get(".utilities.exceptions:_TunerExitException")
-    try:
-        return trainer_fn(*args, **kwargs)
-    except tuner_exit:
-        pass
-    get(".trainer.call:_call_teardown_hook")(trainer)
-    trainer._teardown()
-    run.set_status("finished")
-    trainer.state.stage = None
-    return None

@@ -6,10 +6,11 @@ import multiprocessing
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TextIO
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 from tqdm.std import TqdmDefaultWriteLock, tqdm
@@ -36,6 +37,11 @@ def announce(text: str, on_every_rank: bool = False) -> None:
             undo.enter_context(tqdm.external_write_mode(file=sys.stderr, nolock=True))
             sys.stderr.write(text + "\n")
             sys.stderr.flush()
+
+
+def warn(text: str) -> None:
+    with suppress(UserWarning):  # warnings may have been turned into errors
+        warnings.warn(text, stacklevel=2)
 
 
 def is_notebook_kernel() -> bool:
@@ -70,7 +76,7 @@ def last_words(text: str) -> None:
         os.write(2, f"\n{text}\n".encode() + (b"\x1b[?25h" if os.isatty(2) else b""))
 
 
-def _tolerate(method: Callable[..., Any], stream: Any, is_stopping: Callable[[], bool], *text: str) -> Any:
+def _tolerate(method: Callable[..., object], stream: TextIO, is_stopping: Callable[[], bool], *text: str) -> object:
     try:
         return method(*text)
     except OSError as error:

@@ -39,3 +39,9 @@ def die_by(signum: int) -> NoReturn:
         unblock([signum])
         signal.raise_signal(signum)
     os._exit(128 + signum)
+
+
+def describe_exit(code: int) -> str:
+    if code < 0 and -code in set(signal.Signals):
+        return f"its process was killed by {signal.Signals(-code).name}"
+    return f"its process exited with status {code}"

@@ -3,11 +3,12 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 NamedStep = tuple[str, Callable[[], object]]
-Reason = Literal["finished", "interrupted", "terminated", "failed"]
+Reason = Literal["finished", "interrupted", "terminated", "stalled", "failed"]
+Deadline = Literal["stop_timeout", "stall_timeout"]
 Outcome = Literal["done", "failed", "abandoned"]
 Fate = Literal["left", "killed", "already dead"]
 
@@ -27,6 +28,19 @@ class Worker:
 
 
 @dataclass(frozen=True)
+class Forced:
+    """What ended the wait for a safe point, where this process was then, and which rank or worker held it up."""
+
+    by: Deadline | Literal["Ctrl+C"]
+    where: str
+    behind: str | None = None
+
+    def __str__(self) -> str:
+        cause = "Ctrl+C" if self.by == "Ctrl+C" else f"{self.by} has passed"
+        return f"{cause} at {self.where}" + (f"; {self.behind}" if self.behind else "")
+
+
+@dataclass(frozen=True)
 class Report:
     """Why and where a Trainer call ended, and how its shutdown went. It holds text and numbers only."""
 
@@ -39,6 +53,7 @@ class Report:
     checkpoint: str | None
     steps: tuple[Step, ...]
     workers: tuple[Worker, ...]
+    forced: Forced | None = None
 
     @property
     def workers_left_in_time(self) -> bool:
@@ -46,15 +61,15 @@ class Report:
 
 
 # Not an attribute of the Trainer: a pickled Trainer must open where this package is not installed.
-_reports: "WeakKeyDictionary[Any, Report]" = WeakKeyDictionary()
+_reports: "WeakKeyDictionary[object, Report]" = WeakKeyDictionary()
 
 
-def last_report(trainer: Any) -> Report | None:
+def last_report(trainer: object) -> Report | None:
     """The report of the trainer's last ``fit``, ``validate``, ``test`` or ``predict``; None before the first."""
     return _reports.get(trainer)
 
 
-def store_report(trainer: Any, report: Report) -> None:
+def store_report(trainer: object, report: Report) -> None:
     _reports[trainer] = report
 
 

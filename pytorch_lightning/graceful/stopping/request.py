@@ -2,17 +2,22 @@
 
 Raising from a signal handler is the obvious way to stop, and it fails twice over: an exception raised in an at-fork
 handler or a ``__del__`` is printed and dropped, and one raised in ``optimizer.step`` leaves half the tensors updated.
-So a signal only leaves a request here, and the loops pick it up at a safe point. Only a user who insists gets the
-exception on the spot. This module keeps the state; it touches no signal handler.
+So a signal only leaves a request here, and the loops pick it up at a safe point. Only a user who insists, or a
+deadline, gets the exception on the spot. This module keeps the state; it touches no signal handler.
 """
 
 import math
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+
+from ..errors import StalledError
+from .report import Forced
+from .stacks import place_of
 
 REPEAT_SECONDS = 1.0
 ANSWER_SECONDS = 2.0
@@ -20,36 +25,50 @@ ANSWER_SECONDS = 2.0
 
 class Phase(Enum):
     STARTING = auto()  # nothing to protect yet: any request raises on the spot
-    WORKING = auto()  # only a repeated Ctrl+C raises on the spot
+    WORKING = auto()  # only a forced request raises on the spot
     SHIELDED = auto()  # our own bookkeeping: nothing raises
 
 
 class StopRequest:
-    def __init__(self, sigterm_exception: type[SystemExit], clock: Callable[[], float] = time.monotonic) -> None:
+    """Others read its fields, and change them only through its methods."""
+
+    def __init__(
+        self,
+        sigterm_exception: type[SystemExit],
+        will_save: Callable[[], bool] = bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._sigterm_exception = sigterm_exception
+        self._will_save = will_save
+        self._on_news: Callable[[], object] = bool
+        self._repeat_signal: int | None = None
         self._clock = clock
+        self._requested_at = math.inf
         self._pressed_at = -math.inf
-        self._insisted_at: float | None = None
+        self._insisted_at = math.inf
+        self._insistence: Forced | None = None
+        self._cause: BaseException | None = None
+        self.thread = threading.get_ident()
         self.phase = Phase.SHIELDED
         self.signal: int | None = None
-        self.requested_at = math.inf
         self.presses = 0
-        self.repeat_signal: int | None = None  # what a launcher turns the presses after the first into
-        self.cause: BaseException | None = None
+        self.forced: Forced | None = None
         self.raised: BaseException | None = None
-        self.ending = False
-        self.given_up = False
+        self.is_ending = False
         self.notices: deque[str] = deque()
-        self.on_news: Callable[[], None] = lambda: None
 
     @property
     def waited(self) -> float:
         """Seconds since the request; negative while there is none."""
-        return self._clock() - self.requested_at
+        return self._clock() - self._requested_at
+
+    def share(self, on_news: Callable[[], object], repeat_signal: int | None = None) -> None:
+        """Have other processes told. ``repeat_signal`` is what their launcher turns a further press into."""
+        self._on_news, self._repeat_signal = on_news, repeat_signal
 
     def receive(self, signum: int) -> None:
         """Take a signal that was sent to this process."""
-        is_ctrl_c = signum == signal.SIGINT or (self.presses > 0 and signum == self.repeat_signal)
+        is_ctrl_c = signum == signal.SIGINT or (self.presses > 0 and signum == self._repeat_signal)
         is_press = is_ctrl_c and self._clock() - self._pressed_at >= REPEAT_SECONDS
         self.hear(signum, self.presses + is_press)
 
@@ -59,53 +78,84 @@ class StopRequest:
         if self.signal is not None and presses <= self.presses:
             return False
         if self.signal is None:
-            self.requested_at, self.signal = self._clock(), signum
+            self._requested_at, self.signal = self._clock(), signum
         if presses:
-            self._count_press(presses)
+            self.presses, self._pressed_at = presses, self._clock()
+        if presses > 1:
+            self.force(Forced("Ctrl+C", place_of(self.thread)))
         else:
-            self.notices.append(f"{signal.Signals(signum).name}: {self._plan()}.")
-        self.on_news()
+            self.notices.append(self._plan("Ctrl+C" if presses else signal.Signals(signum).name))
+        self._on_news()
         return True
 
-    def _count_press(self, presses: int) -> None:
-        now = self._clock()
-        self.presses, self._pressed_at = presses, now
-        if presses == 1:
-            sooner = "skip the current step" if self.ending else "stop at once, unsaved"
-            self.notices.append(f"Ctrl+C: {self._plan()}. Press again to {sooner}.")
-        elif self._insisted_at is None:
-            self._insisted_at = now
-        elif now - self._insisted_at >= ANSWER_SECONDS:
-            self.given_up = True
+    def _plan(self, name: str) -> str:
+        if self.is_ending:
+            plan, sooner = "already shutting down", "skip the current step"
+        elif self.phase is Phase.STARTING:
+            plan, sooner = "stopping", "stop at once"
+        elif self._will_save():
+            plan, sooner = "stopping after this step", "stop at once, unsaved"
+        else:
+            plan, sooner = "stopping after this step, without a checkpoint", "stop at once"
+        return f"{name}: {plan}." + (f" Press again to {sooner}." if self.presses else "")
 
-    def _plan(self) -> str:
-        if self.ending:
-            return "already shutting down"
-        return "stopping" if self.phase is Phase.STARTING else "stopping after this step"
+    def settle_on(self, signum: int) -> None:
+        """Ranks may have had different signals. The first one counts for all."""
+        self.hear(signum)
+        self.signal = signum
+
+    def note_cause(self, error: BaseException) -> None:
+        """``error`` is what the signal did to a worker or to a program that reads data."""
+        self._cause = self._cause or error
+
+    def force(self, how: Forced) -> None:
+        """Wait no longer for a safe point, or for the current step of the shutdown."""
+        self.forced, self._insistence = self.forced or how, how
+        self._insisted_at = min(self._insisted_at, self._clock())
 
     @property
     def is_urgent(self) -> bool:
         """Whether the main thread should raise wherever it is."""
         if self.phase is Phase.STARTING and self.signal is not None and self.raised is None:
             return True
-        return self.phase is not Phase.SHIELDED and self._insisted_at is not None
+        return self.phase is not Phase.SHIELDED and self._insistence is not None
+
+    @property
+    def unanswered(self) -> Forced | None:
+        """What the main thread has had its time to react to. After Ctrl+C, it takes one more press to give up."""
+        insistence = self._insistence
+        now = self._pressed_at if insistence is not None and insistence.by == "Ctrl+C" else self._clock()
+        return insistence if now - self._insisted_at >= ANSWER_SECONDS else None
 
     def answer(self) -> None:
-        """Note that the program has reacted to the last press."""
-        self._insisted_at = None
+        """Note that the program has reacted to the last press or deadline."""
+        self._insisted_at, self._insistence = math.inf, None
 
-    def exception(self) -> BaseException:
-        """The exception that ends the call for this request."""
-        assert self.signal is not None
-        if self.signal == signal.SIGINT or self._insisted_at is not None:
-            self.raised = KeyboardInterrupt()
-        else:
-            hung_up = self.signal == getattr(signal, "SIGHUP", None)
-            self.raised = self._sigterm_exception(128 + (self.signal if hung_up else int(signal.SIGTERM)))
-        if self.cause is not None and not self.ending:
-            self.raised.__cause__ = self.cause
+    def take_exception(self) -> BaseException:
+        """The exception for the caller to raise, which answers the request."""
+        self.raised = self.exception()
         self.answer()
         return self.raised
+
+    def exception(self) -> BaseException:
+        forced = self._insistence or (self.forced if self.signal is None else None)
+        error: BaseException
+        if forced is not None and (forced.by == "stall_timeout" or self.signal is None):
+            error = StalledError(str(forced))
+        elif self.signal == signal.SIGINT or (forced is not None and forced.by == "Ctrl+C"):
+            error = KeyboardInterrupt()
+        else:
+            is_hangup = self.signal == getattr(signal, "SIGHUP", -1)
+            error = self._sigterm_exception(128 + (signal.SIGHUP if is_hangup else signal.SIGTERM))
+        if self._cause is not None and not self.is_ending:
+            error.__cause__ = self._cause
+        return error
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+
+    def begin_ending(self) -> None:
+        self.phase, self.is_ending = Phase.SHIELDED, True
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:

@@ -8,11 +8,11 @@ import os
 import selectors
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
-from typing import Any
 
 from .console import announce
 from .process import CAN_BLOCK, blocked, die_by, is_main_thread
@@ -20,32 +20,43 @@ from .request import StopRequest
 
 STOP_SIGNALS = tuple(int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 _WAKE = b"\0"
+# Interrupts the main thread without meaning a stop. A process that has no handler for it ignores it.
+_INTERRUPTION = int(getattr(signal, "SIGURG", 0))
+
+Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class Listener:
-    def __init__(self, stop: StopRequest, signals: Collection[int], give_up: Callable[[], None]) -> None:
-        self.request = stop
-        self.signals = signals
-        self._give_up = give_up
+    def __init__(self, request: StopRequest, signals: Collection[int], like_sigterm: Collection[int] = ()) -> None:
+        self.request = request
+        self.signals = set(signals)
+        # For these, a handler that was there before is called, and the run stops too.
+        self.like_sigterm = {signal.SIGTERM, *like_sigterm} - {signal.SIGINT}
+        self.deferred: set[int] = set()
+        self._passed_on: set[int] = set()
+        self._deferred_error: BaseException | None = None
+        self._ticks: list[Callable[[], None]] = []
         self._on_main_thread = is_main_thread()
         self._handlers: dict[int, _Handler] = {}
-        self._remembered: dict[int, Any] = {}
+        self._remembered: dict[int, Handler] = {}
         self._previous_wakeup_fd = -1
         self._reading = threading.RLock()
         self._announcing = threading.Lock()
         self._unhandled: set[int] = set()
+        self._arrived: set[int] = set()
         self._is_watching = False
         self.has_ended = False
-        self.while_stopping: list[Callable[[], None]] = []  # called on the thread, a few times a second
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         with ExitStack() as undo:
-            # Last out, so that no default handler can interrupt the rest of the clean-up.
+            undo.callback(self._finish_deferred)
+            # So late that no default handler can interrupt the rest of the clean-up.
             undo.callback(self._restore_handlers)
             undo.callback(self._drop_later_handlers)
             self._own, self._wakeup = _socket_pair(undo)
             self._copies, self.relay = _socket_pair(undo)
+            self.inlets = (self._own, self._copies)
             self._is_watching = True
             if self._on_main_thread:
                 self._previous_wakeup_fd = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
@@ -66,13 +77,56 @@ class Listener:
                     self._copies.shutdown(socket.SHUT_RD)
                 self.read()
 
+    @contextmanager
+    def ticking(self, tick: Callable[[], None]) -> Iterator[None]:
+        """Have ``tick`` called on the thread, a few times a second."""
+        self._ticks.append(tick)
+        try:
+            yield
+        finally:
+            self._ticks.remove(tick)
+
+    def defer(self, signum: int) -> None:
+        """Make a signal a stop although it has a handler, which is not called before ``call_deferred``."""
+        self.signals.add(signum)
+        self.deferred.add(signum)
+
+    def call_deferred(self) -> None:
+        """What such a handler raises is what the call ends with, once the shutdown is over."""
+        for signum in (self.deferred & {self.request.signal, *self._arrived}) - self._passed_on:
+            self._passed_on.add(signum)
+            if signum in self._handlers and callable(previous := self._handlers[signum].previous):
+                try:
+                    previous(signum, sys._getframe())
+                except BaseException as error:
+                    self._deferred_error = error
+
+    def _finish_deferred(self) -> None:
+        self.call_deferred()
+        if self._deferred_error is not None:
+            raise self._deferred_error
+
+    def stop_signals(self) -> list[int]:
+        return [signum for signum in self.signals if self._is_ours(signum)]
+
+    def allow_interruption(self) -> None:
+        if self._on_main_thread and CAN_BLOCK and _INTERRUPTION not in self._handlers:
+            self._take(_INTERRUPTION)
+
+    def interrupt(self) -> None:
+        """Make the main thread leave a wait, and raise if the request is urgent."""
+        if _INTERRUPTION in self._handlers:
+            signal.pthread_kill(self.request.thread, _INTERRUPTION)
+
+    def _take(self, signum: int) -> None:
+        self._handlers[signum] = _Handler(self, signal.getsignal(signum))
+        signal.signal(signum, self._handlers[signum])
+
     def take_handlers(self) -> None:
         """Install our handler for each signal that nobody else is in charge of."""
         for signum in self.signals if self._on_main_thread else ():
-            current = signal.getsignal(signum)
-            if current is not self._handlers.get(signum) and self._is_ours(signum):
-                self._handlers[signum] = _Handler(self, current)
-                signal.signal(signum, self._handlers[signum])
+            if signal.getsignal(signum) is not self._handlers.get(signum) and self._is_ours(signum):
+                self._take(signum)
 
     def remember_handlers(self) -> None:
         """As in stock Lightning, a handler that a hook installs from here on ends with the call."""
@@ -82,7 +136,7 @@ class Listener:
 
     def _is_ours(self, signum: int) -> bool:
         current = signal.getsignal(signum)
-        if isinstance(current, _Handler) or (signum == signal.SIGTERM and callable(current)):
+        if isinstance(current, _Handler) or (callable(current) and signum in self.like_sigterm | self.deferred):
             return True
         return current is (signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
 
@@ -136,6 +190,7 @@ class Listener:
 
     def handle(self, signum: int) -> None:
         with self._reading:
+            self._arrived.add(signum)
             self.read()
             if signum not in self._unhandled:  # someone has replaced the wakeup fd
                 self.request.receive(signum)
@@ -158,42 +213,41 @@ class Listener:
             selector.register(self._copies, selectors.EVENT_READ)
             while self._is_watching:
                 self.read()
-                if self.request.given_up:
-                    self.request.given_up = False
-                    self._give_up()
                 self.flush_notices()
-                for check in tuple(self.while_stopping) if self.request.signal is not None else ():
-                    check()
+                for tick in tuple(self._ticks):
+                    with suppress(Exception):  # signals must still be read
+                        tick()
                 # Another reader may take the byte that was meant to wake this thread, hence the timeout.
                 if self._is_watching:
                     selector.select(timeout=0.25)
 
 
 class _Handler:
-    def __init__(self, listener: Listener, previous: Any) -> None:
+    def __init__(self, listener: Listener, previous: Handler) -> None:
         self._listener = listener
         self._is_chaining = False
         self.previous = previous
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
-        listener, stop = self._listener, self._listener.request
+        listener, request = self._listener, self._listener.request
         if self._is_chaining:  # the user's handler calls the one that it replaced
             return
         if listener.has_ended:  # someone saved this handler during the call, and still uses it
             if callable(self.previous):
                 self.previous(signum, frame)
-            elif signal.getsignal(signum) is self:
+            elif signal.getsignal(signum) is self and signum in listener.signals:
                 die_by(signum)
             return
-        listener.handle(signum)
-        if signum != signal.SIGINT and callable(self.previous):
+        if signum in listener.signals:
+            listener.handle(signum)
+        if signum != signal.SIGINT and signum not in listener.deferred and callable(self.previous):
             self._is_chaining = True
             try:
                 self.previous(signum, frame)
             finally:
                 self._is_chaining = False
-        if stop.is_urgent and not _is_in_finalizer(frame):
-            raise stop.exception()
+        if request.is_urgent and not _is_in_finalizer(frame):
+            raise request.take_exception()
 
 
 def _is_in_finalizer(frame: FrameType | None) -> bool:

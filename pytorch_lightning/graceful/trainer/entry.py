@@ -1,71 +1,86 @@
 """Puts together the right kind of run for each Trainer call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..checkpoints.keeper import make_keeper
 from ..configuration import SettingError, Settings, current_settings, is_enabled
-from ..ranks.run import RankRun
-from ..report_file import write_report
-from ..slurm import requeue_signal
-from ..stopping.call import _call_and_handle_interrupt
-from ..stopping.run import Run, without_current_run
+from ..ranks.group import Group
+from ..ranks.spawned import Launcher, News
+from ..stopping.call import perform_call
+from ..stopping.console import warn
+from ..stopping.deadlines import Watchdog
+from ..stopping.run import Run, as_current
 from ..stopping.signals import STOP_SIGNALS
+from .host import Host
 from .namespace import Namespace
+from .patch import EXACT_RESUME, RANKS, SAFE_STOPS, Original
+from .stop_patches import count_actions_of
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+ApplyLayers = Callable[[Namespace], Collection[str]]
 
 
-def call_trainer(
-    lightning: Namespace,
-    stock: Callable[..., Any],
-    trainer: Any,
-    trainer_fn: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    try:
-        settings = current_settings() if is_enabled() else None
-    except SettingError:
-        trainer.state.status, trainer.state.stage = lightning.get(".trainer.states:TrainerStatus.INITIALIZING"), None
-        raise
-    strategy, launchers = trainer.strategy, lightning.get(".strategies.launchers")
-    is_single = strategy.launcher is None and trainer.world_size == 1
-    if settings is None or not (is_single or _uses_process_group(lightning, strategy)):
-        with without_current_run():
-            return stock(trainer, trainer_fn, *args, **kwargs)
-    signals = _signals(trainer, lightning)
-    if isinstance(strategy.launcher, launchers._MultiProcessingLauncher):
-        from ..ranks.spawned import LauncherRun  # late, to keep activation short
+def entering(lightning: Namespace, apply_layers: ApplyLayers, stock: Original) -> Original:
+    def call_trainer(trainer: "Trainer", trainer_fn: Original, *args: object, **kwargs: object) -> object:
+        host = Host(trainer, lightning)
+        try:
+            settings = current_settings() if is_enabled() else None
+        except SettingError:
+            host.set_status("initializing")
+            trainer.state.stage = None
+            raise
+        is_known = host.is_single_process or (host.uses_process_group and RANKS not in apply_layers(lightning))
+        if settings is None or not is_known:
+            with as_current(None):
+                return stock(trainer, trainer_fn, *args, **kwargs)
+        call = _Call(trainer, trainer_fn, lightning, apply_layers, settings)
+        if host.spawner is None:
+            return call.perform(None, *args, **kwargs)
+        in_rank = replace(call, settings=settings._replace(on_interrupt="raise"))
+        return Launcher(host, settings, call.signals()).launch(in_rank.perform, *args, **kwargs)
 
-        return LauncherRun(trainer, lightning, settings, signals).launch(_spawned_run, trainer_fn, *args, **kwargs)
-    run = (Run if is_single else RankRun)(trainer, lightning, settings, signals)
-    _equip(run)
-    return _call_and_handle_interrupt(run, trainer_fn, *args, **kwargs)
+    return call_trainer
 
 
-def _uses_process_group(lightning: Namespace, strategy: Any) -> bool:
-    """Others, such as XLA, stay with Lightning's own handling: their ranks cannot be told to stop together."""
-    strategies, launchers = lightning.get(".strategies"), lightning.get(".strategies.launchers")
-    known = (type(None), launchers._SubprocessScriptLauncher, launchers._MultiProcessingLauncher)
-    families = (strategies.DDPStrategy, strategies.FSDPStrategy, strategies.ModelParallelStrategy)
-    return isinstance(strategy, families) and type(strategy.launcher) in known
+@dataclass
+class _Call:
+    """All of it can be pickled for a spawned rank."""
 
+    trainer: "Trainer"
+    trainer_fn: Original
+    lightning: Namespace
+    apply_layers: ApplyLayers
+    settings: Settings
 
-def _signals(trainer: Any, lightning: Namespace) -> tuple[int, ...]:
-    requeue = requeue_signal(trainer, lightning)
-    return STOP_SIGNALS if requeue is None or requeue in STOP_SIGNALS else (*STOP_SIGNALS, requeue)
+    def perform(self, news: News | None, /, *args: object, **kwargs: object) -> object:
+        off, settings = self.apply_layers(self.lightning), self.settings
+        if SAFE_STOPS in off:
+            settings = settings._replace(stop_timeout=None, stall_timeout=None)
+        run = Run(self.trainer, self.lightning, settings, () if SAFE_STOPS in off else self.signals())
+        watchdog = Watchdog(run)
+        if not run.host.is_single_process:
+            run.peers = Group(run, watchdog, news)
+        if settings.has_deadline:
+            count_actions_of(type(run.host.profiler))
+        if EXACT_RESUME not in off:
+            try:
+                from ..checkpoints.keeper import make_keeper
 
+                run.keeper = make_keeper(run)
+            except SettingError:
+                raise
+            except Exception as error:
+                warn(f"lightning-graceful will save no stop checkpoint, and a resume is not exact: {error!r}")
+        return perform_call(run, watchdog, partial(self.trainer_fn, *args, **kwargs))
 
-def _equip(run: Run) -> None:
-    run.keeper = make_keeper(run)
-    run.publish = partial(write_report, run.trainer)
+    def signals(self) -> set[int]:
+        signals = {*STOP_SIGNALS, *self.settings.stop_signals}
+        if EXACT_RESUME not in self.apply_layers(self.lightning):
+            from ..slurm import requeue_signal
 
-
-def _spawned_run(trainer: Any, lightning: Namespace, settings: Settings, launcher_news: Any) -> RankRun:
-    # A spawned rank unpickles its Trainer, so no entry point has run here. The import is late because it is circular.
-    from .apply import apply_seams
-
-    apply_seams(lightning)
-    run = RankRun(trainer, lightning, settings, _signals(trainer, lightning), launcher_news)
-    _equip(run)
-    return run
+            signals.update(filter(None, [requeue_signal(self.trainer, self.lightning)]))
+        return signals

@@ -1,69 +1,119 @@
-"""Calls a hook on one receiver at a time, which Lightning cannot do, and pairs ``on_train_start`` with its end."""
+"""Calls a hook on one receiver at a time, which Lightning cannot do, and remembers who is still owed one."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from ..stopping.report import NamedStep
-from .namespace import Namespace
+from ..stopping.shadowing import shadowed
+from .host import Host
 
 
 class Hooks:
-    def __init__(self, trainer: Any, lightning: Namespace) -> None:
-        self._trainer = trainer
-        self._call = lightning.get(".trainer.call")
-        self._owed_train_end: deque[Any] = deque()
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._trainer = host.trainer
+        self._owed_train_end: deque[object] = deque()
+        self._closed: set[int] = set()
 
-    def start_training(self) -> None:
-        self._owed_train_end.clear()
-        for receiver in self._train_receivers():
-            self._owed_train_end.append(receiver)
-            self._dispatch(receiver, "on_train_start")
+    # A normal run. Lightning makes the calls, and we see how far it gets.
 
-    def end_training(self) -> None:
-        """The end of a finished run. If a hook raises, the shutdown finds the rest in ``train_end_steps``."""
-        self._owed_train_end = deque(self._train_receivers())
-        for _, step in self.train_end_steps():
-            step()
+    @contextmanager
+    def starting_training(self) -> Iterator[None]:
+        waiting, owed = self._receivers("on_train_start"), self._owed_train_end
+        owed.clear()
+        with self._as_each_gets("on_train_start", lambda: owed.append(waiting.popleft()) if waiting else None):
+            yield
+        self._owed_train_end = self._receivers("on_train_end")
+
+    @contextmanager
+    def ending_training(self) -> Iterator[None]:
+        owed = self._owed_train_end = self._receivers("on_train_end")
+        with self._as_each_gets("on_train_end", lambda: owed and owed.popleft()):
+            yield
+        owed.clear()
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for owner, name in self._closers():
+                undo.enter_context(_watching(owner, name, partial(self._note_closed, owner)))
+            yield
+
+    def _note_closed(self, owner: object, *arguments: object) -> None:
+        self._closed.add(id(owner))
+
+    @contextmanager
+    def _as_each_gets(self, hook: str, note: Callable[[], object]) -> Iterator[None]:
+        """Lightning tells the profiler of each receiver's turn."""
+        with _watching(self._host.profiler, "profile", lambda *action: f".{hook}" in str(action) and note()):
+            yield
+
+    def _receivers(self, hook: str) -> deque[object]:
+        everyone = (*self._host.callbacks, self._trainer.lightning_module, self._trainer.strategy)
+        return deque(receiver for receiver in everyone if callable(getattr(receiver, hook, None)))
+
+    def _closers(self) -> list[tuple[object, str]]:
+        return [*((logger, "finalize") for logger in self._trainer.loggers), (self._host.profiler, "describe")]
+
+    # A shutdown
+
+    def exception_steps(self, error: BaseException) -> Iterator[NamedStep]:
+        strategy = self._trainer.strategy
+        for receiver in [*self._host.callbacks, self._host.datamodule]:
+            if receiver is not None:
+                yield self._step(receiver, "on_exception", error)
+        yield f"{type(strategy).__name__}.on_exception", partial(strategy.on_exception, error)
 
     def train_end_steps(self) -> Iterator[NamedStep]:
+        if self._trainer.state.fn == "fit":
+            self._trainer.training = True  # it may have been validating
         while self._owed_train_end:
             yield self._step(self._owed_train_end.popleft(), "on_train_end")
 
-    def exception_steps(self, error: BaseException) -> Iterator[NamedStep]:
-        trainer = self._trainer
-        for receiver in [*trainer.callbacks, trainer.datamodule]:
-            if receiver is not None:
-                yield self._step(receiver, "on_exception", error)
-        yield f"{type(trainer.strategy).__name__}.on_exception", partial(trainer.strategy.on_exception, error)
+    def closing_steps(self) -> Iterator[NamedStep]:
+        for owner, name in self._closers():
+            if id(owner) not in self._closed:
+                status = ("failed",) if name == "finalize" else ()
+                yield f"{type(owner).__name__}.{name}", partial(getattr(owner, name), *status)
 
-    def _train_receivers(self) -> Iterator[Any]:
-        yield from self._trainer.callbacks
-        yield self._trainer.lightning_module
-        yield self._trainer.strategy
-
-    def _step(self, receiver: Any, hook: str, *args: Any) -> NamedStep:
+    def _step(self, receiver: object, hook: str, *args: object) -> NamedStep:
         return f"{type(receiver).__name__}.{hook}", partial(self._dispatch, receiver, hook, *args)
 
-    def _dispatch(self, receiver: Any, hook: str, *args: Any) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
+    def _dispatch(self, receiver: object, hook: str, *args: object) -> None:
+        trainer, module, call = self._trainer, self._trainer.lightning_module, self._host.pl.trainer.call
         outer_hook = module._current_fx_name
         try:
             if receiver is module:
-                self._call._call_lightning_module_hook(trainer, hook, *args)
+                call._call_lightning_module_hook(trainer, hook, *args)
             elif receiver is trainer.strategy:
-                self._call._call_strategy_hook(trainer, hook, *args)
-            elif receiver is trainer.datamodule:
-                self._call._call_lightning_datamodule_hook(trainer, hook, *args)
-            elif callable(method := getattr(receiver, hook)):
+                call._call_strategy_hook(trainer, hook, *args)
+            elif receiver is self._host.datamodule:
+                call._call_lightning_datamodule_hook(trainer, hook, *args)
+            elif callable(method := getattr(receiver, hook)):  # not profiled: a broken profiler must cost no hook
                 module._current_fx_name = hook
-                with self._profiled(f"[Callback]{receiver.state_key}.{hook}"):
-                    method(trainer, module, *args)
+                method(trainer, module, *args)
         finally:
             module._current_fx_name = outer_hook
 
-    def _profiled(self, action: str) -> AbstractContextManager[object]:
-        # During a shutdown, a profiler that is broken must not cost the callbacks their hooks.
-        return nullcontext() if self._trainer.interrupted else self._trainer.profiler.profile(action)
+
+class _Watcher:
+    """Stands in for a method. A hook may pickle its owner, which then gets the method itself."""
+
+    def __init__(self, method: Callable[..., object], note: Callable[..., object]) -> None:
+        self._method = method
+        self._note = note
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self._note(*args)
+        return self._method(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return partial, (self._method,)
+
+
+@contextmanager
+def _watching(owner: object, name: str, note: Callable[..., object]) -> Iterator[None]:
+    with shadowed(owner, name, _Watcher(getattr(owner, name), note)):
+        yield

@@ -1,10 +1,11 @@
 """Lightning ships the same code under two names. This is the one module that knows them, and their versions."""
 
+import re
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-SUPPORTED_VERSIONS = ((2, 4), (2, 5), (2, 6))
+OLDEST, NEWEST = (2, 4), (2, 6)
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Namespace:
         return str(import_module(self.name).__version__)
 
     @property
-    def is_supported(self) -> bool:
-        return any(self.version.startswith(f"{major}.{minor}.") for major, minor in SUPPORTED_VERSIONS)
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
     def get(self, path: str) -> Any:
         """Look up ``module:attribute``. A module starts with ``.`` (Lightning), ``fabric.``, or its full name."""

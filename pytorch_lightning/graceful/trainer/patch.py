@@ -13,6 +13,16 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Original = Callable[..., object]
+
+# The layers. A mismatch in one patch turns off its whole layer.
+TEARDOWN, SAFE_STOPS, WORKERS, RANKS = "guarded teardown", "safe stops", "workers", "ranks"
+EXACT_RESUME, SAFE_SAVES = "exact resume", "safe saves"
+
+FIT = ".loops.fit_loop:_FitLoop"
+EPOCH = ".loops.training_epoch_loop:_TrainingEpochLoop"
+EVALUATION = ".loops.evaluation_loop:_EvaluationLoop"
+PREDICTION = ".loops.prediction_loop:_PredictionLoop"
 
 
 class Mismatch(Exception):
@@ -22,8 +32,8 @@ class Mismatch(Exception):
 class Patch(NamedTuple):
     """``target`` becomes ``wrap(target)``; of a property, its getter does. Without ``wrap`` it is only checked.
 
-    ``parameters`` names the leading parameters that we rely on, with ``_`` for one that we do not. ``is_optional``
-    marks what an older version does not have.
+    ``parameters`` names the leading parameters that we rely on, with ``_`` for one that we do not, and then, each
+    after a dot, attributes that its code must still use. ``is_optional`` marks what some versions do not have.
     """
 
     target: str
@@ -39,12 +49,22 @@ class Patch(NamedTuple):
             if self.is_optional:
                 return False
             raise Mismatch(f"{self.target} is missing") from None
-        if expected := self.parameters.split():
-            found = list(inspect.signature(cast("FunctionType", getattr(target, "fget", target))).parameters)
-            # Another library's wrapper may take `*args`, which passes ours on.
-            if "args" not in found[: len(expected)] and not _starts_with(found, expected):
-                raise Mismatch(f"{self.target} takes ({', '.join(found)})")
+        if self.parameters:
+            self._check(inspect.unwrap(cast("FunctionType", getattr(target, "fget", target))))
         return True
+
+    def _check(self, function: "FunctionType") -> None:
+        expected = [word for word in self.parameters.split() if word[0] != "."]
+        found = list(inspect.signature(function).parameters)
+        # Another library's wrapper may take `*args`, which passes ours on.
+        if "args" not in found[: len(expected)] and not _starts_with(found, expected):
+            raise Mismatch(f"{self.target} takes ({', '.join(found)})")
+        # Nor do the attributes show in a wrapper's code.
+        module = self.target.partition(":")[0].removeprefix("fabric")
+        if inspect.isfunction(function) and module in function.__module__:
+            for attribute in (word[1:] for word in self.parameters.split() if word[0] == "."):
+                if attribute not in function.__code__.co_names:
+                    raise Mismatch(f"{self.target} does not use {attribute}")
 
     def apply(self, lightning: Namespace) -> None:
         if self.wrap is None:

@@ -1,105 +1,127 @@
-"""Every place where this package reaches into Lightning or torch."""
+"""The layers "safe stops" and "workers": the safe points of Lightning's loops, and the start of torch's workers."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache, wraps
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING
 
-from ..ranks.run import RankRun
-from ..stopping.run import Run
-from . import callbacks, loops, tuner
-from .patch import Patch, during_run
+from ..stopping.call import AT_SAFE_POINT
+from ..stopping.peers import Point
+from ..stopping.run import Run, current_run
+from ..torch_internals.workers import BASE_ITERATOR, RELIED_ON, is_loader_worker
+from .patch import EPOCH, EVALUATION, FIT, PREDICTION, Original, Patch, during_run
 
-
-def _on_ranks(method: Callable[..., Any]) -> Any:
-    def wrapper(run: Run, original: Any, *args: Any) -> Any:
-        return method(run, original, *args) if isinstance(run, RankRun) else original(*args)
-
-    return during_run(wrapper)
-
-
-def _start_process(run: Run, original: Any, process: Any) -> None:
-    run.start_process(original, process)
+if TYPE_CHECKING:
+    from pytorch_lightning.loops.evaluation_loop import _EvaluationLoop
+    from pytorch_lightning.profilers import Profiler
 
 
-def _watch_iterator(
-    run: Run, original: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any
-) -> None:
+def _start_epoch(run: Run, original: Original, loop: object) -> None:
+    run.before_epoch()
+    original(loop)
+
+
+def _train_batch(original: Original) -> Original:
+    """Every training step pays for this one and the next, so they do without ``during_run``."""
+
+    def advance(loop: object, data_fetcher: object) -> None:
+        if (run := current_run()) is not None:
+            run.before_batch()
+        original(loop, data_fetcher)
+
+    return advance
+
+
+def _fetch(original: Original) -> Original:
+    def fetch(loaders: object) -> object:
+        try:
+            return original(loaders)
+        except Exception as error:
+            if not isinstance(error, StopIteration) and (run := current_run()) is not None:
+                run.blame_stop_for(error)
+            raise
+
+    return fetch
+
+
+def _run_evaluation(run: Run, original: Original, loop: object) -> object:
+    run.in_evaluation(Point.TRAINING)
+    return original(loop)
+
+
+def _evaluate_batch(run: Run, original: Original, /, loop: "_EvaluationLoop", *args: object, **kwargs: object) -> None:
+    original(loop, *args, **kwargs)
+    if not loop.batch_progress.is_last_batch:  # an evaluation that is complete is worth its end
+        run.in_evaluation(Point.EVALUATED_BATCH)
+
+
+def _save(run: Run, original: Original, /, *args: object, **kwargs: object) -> None:
+    original(*args, **kwargs)
+    run.note_progress()
+
+
+@cache
+def count_actions_of(kind: type["Profiler"]) -> None:
+    """A profiler hears of the end of every hook and every fetch. Only a run with a deadline listens in."""
+    stop = kind.stop
+
+    @wraps(stop)
+    def stop_and_count(profiler: "Profiler", action_name: str) -> None:
+        if (run := current_run()) is not None:
+            run.note_progress()
+        stop(profiler, action_name)
+
+    kind.stop = stop_and_count  # type: ignore[method-assign, assignment]
+
+
+def _with_short_stops(call: Original) -> Original:
+    """A stop at a safe point has no place worth showing, so its traceback ends with the caller's line."""
+
+    def shortened(*args: object, **kwargs: object) -> object:
+        try:
+            return call(*args, **kwargs)
+        except (KeyboardInterrupt, SystemExit) as error:
+            if vars(error).pop(AT_SAFE_POINT, False) and error.__traceback__ is not None:
+                error.__traceback__.tb_next = None  # Python 3.10 raises with the one that it has caught
+                error.__traceback__ = None
+            raise
+
+    return shortened
+
+
+_COMBINED = ".utilities.combined_loader:CombinedLoader"
+
+SAFE_STOPS = (
+    Patch(f"{FIT}.on_advance_start", "self", during_run(_start_epoch)),
+    Patch(f"{EPOCH}.advance", "self data_fetcher .batch_progress", _train_batch),
+    Patch(f"{EVALUATION}.run", "self", during_run(_run_evaluation)),
+    Patch(f"{PREDICTION}.run", "self", during_run(_run_evaluation)),
+    Patch(f"{EVALUATION}._evaluation_step", "self batch .batch_progress", during_run(_evaluate_batch)),
+    Patch(f"{PREDICTION}._predict_step", "self batch .batch_progress", during_run(_evaluate_batch)),
+    Patch(f"{_COMBINED}.__iter__", "self", _fetch),
+    Patch(f"{_COMBINED}.__next__", "self", _fetch),
+    Patch(".trainer.trainer:Trainer.save_checkpoint", "self", during_run(_save)),
+    *(Patch(f".trainer.trainer:Trainer.{fn}", "", _with_short_stops) for fn in ("fit", "validate", "test", "predict")),
+    Patch(f"{EPOCH}._should_accumulate", "self"),
+    Patch(".loops.fetchers:_DataLoaderIterDataFetcher"),
+)
+
+
+def _start_process(run: Run, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
+    if not (is_loader_worker(process) and run.listener.signals):
+        return start(process)
+    run.before_worker_start()
+    return run.workers.start(process, lambda: start(process))
+
+
+def _watch(run: Run, original: Original, /, iterator: object, loader: object, *args: object, **kwargs: object) -> None:
     original(iterator, loader, *args, **kwargs)
     run.workers.watch(iterator, loader)
 
 
-_FIT = ".loops.fit_loop:_FitLoop"
-_EPOCH = ".loops.training_epoch_loop:_TrainingEpochLoop"
-_EVALUATION = ".loops.evaluation_loop:_EvaluationLoop"
-_PREDICTION = ".loops.prediction_loop:_PredictionLoop"
-_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
-_HOOK = "self trainer pl_module"
-
-# These three are replaced in ways of their own, which `apply` names.
-ENTRY = Patch(".trainer.call:_call_and_handle_interrupt", "trainer trainer_fn")
-TRAINING_BATCH = Patch(f"{_EPOCH}.advance", "self data_fetcher")
-SAVE = Patch("fabric.plugins.io.torch_io:_atomic_save", "checkpoint filepath")
-
-LIGHTNING_SEAMS = (
-    # Signals and safe points
-    Patch(
-        ".trainer.connectors.signal_connector:_SignalConnector.register_signal_handlers",
-        "self",
-        during_run(loops.enter_loops),
-    ),
-    Patch(f"{_FIT}.run", "self", during_run(loops.run_fit_loop)),
-    Patch(f"{_FIT}.on_advance_start", "self", during_run(loops.start_epoch)),
-    Patch(f"{_EVALUATION}.run", "self", during_run(loops.run_evaluation)),
-    Patch(f"{_EVALUATION}._evaluation_step", "self batch", during_run(loops.evaluate_batch)),
-    Patch(f"{_PREDICTION}.run", "self", during_run(loops.run_evaluation)),
-    Patch(f"{_PREDICTION}._predict_step", "self batch", during_run(loops.evaluate_batch)),
-    # Shutdown
-    Patch(".trainer.trainer:Trainer._teardown", "self", during_run(loops.tear_down)),
-    Patch(".trainer.call:_call_teardown_hook", "trainer", during_run(loops.call_teardown_hooks)),
-    Patch(".callbacks:ModelCheckpoint.on_train_end", _HOOK, during_run(callbacks.only_after_success), is_optional=True),
-    Patch(".callbacks:StochasticWeightAveraging.on_train_end", _HOOK, during_run(callbacks.only_after_success)),
-    Patch(".callbacks:ModelPruning.on_train_end", _HOOK, during_run(callbacks.only_after_success)),
-    Patch(".callbacks:WeightAveraging.on_train_end", _HOOK, during_run(callbacks.only_after_success), is_optional=True),
-    Patch(
-        ".callbacks:WeightAveraging._swap_models",
-        "self pl_module",
-        during_run(callbacks.swap_averaged_weights),
-        is_optional=True,
-    ),
-    Patch(".callbacks:OnExceptionCheckpoint.on_exception", "self trainer", during_run(callbacks.save_on_exception)),
-    Patch(".callbacks:LearningRateFinder.lr_find", _HOOK, during_run(tuner.search)),
-    Patch(".callbacks:BatchSizeFinder.scale_batch_size", _HOOK, during_run(tuner.search)),
-    # Ranks
-    Patch(".trainer.connectors.data_connector:_DataConnector.prepare_data", "self", _on_ranks(RankRun.connect)),
-    Patch(
-        ".strategies.launchers.subprocess_script:_launch_process_observer",
-        "child_processes",
-        _on_ranks(RankRun.observe_children),
-    ),
-    Patch(f"{_EPOCH}._broadcast_sigterm_tensor", "self", during_run(loops.skip), is_optional=True),
-    Patch(f"{_EVALUATION}.on_run_end", "self", _on_ranks(RankRun.end_evaluation)),
-    Patch(f"{_PREDICTION}.on_run_end", "self", _on_ranks(RankRun.end_evaluation)),
-)
-
-# Both of Lightning's namespaces share these, so they are patched once.
-SHARED_SEAMS = (
-    Patch(
-        "multiprocessing.process:BaseProcess.start",
-        "self",
-        during_run(_start_process),
-    ),
-    Patch(f"{_ITERATOR}.__init__", "self loader", during_run(_watch_iterator)),
-    Patch(f"{_ITERATOR}._reset", "self loader first_iter", during_run(_watch_iterator)),
-)
-
-# Private code that is called but not patched.
-USED = (
-    Patch(".trainer.call:_call_lightning_module_hook", "trainer hook_name"),
-    Patch(".trainer.call:_call_lightning_datamodule_hook", "trainer hook_name"),
-    Patch(".trainer.call:_call_strategy_hook", "trainer hook_name"),
-    Patch("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_get_data", "self timeout"),
-    Patch("torch.utils.data._utils.signal_handling:_set_SIGCHLD_handler", ""),
-    Patch(
-        "torch.utils.data._utils.worker:_worker_loop",
-        "_ _ _ _ _ _ _ _ _ init_fn",
-    ),
+WORKERS = (
+    Patch("multiprocessing.process:BaseProcess.start", "self", during_run(_start_process)),
+    Patch(f"{BASE_ITERATOR}.__init__", "self loader", during_run(_watch)),
+    Patch(f"{BASE_ITERATOR}._reset", "self loader", during_run(_watch)),
+    *(Patch(target, parameters) for target, parameters in RELIED_ON.items()),
 )

@@ -3,21 +3,27 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fsspec.core import url_to_fs
 
 from ..stopping.request import Phase
 from ..stopping.run import Run
 from ..stopping.shadowing import shadowed
-from .recovery import end_restart
+from .leftovers import end_restart
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
 
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches")
 
 
-def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, module: Any) -> None:
-    tuner_exit = run.lightning.get(".utilities.exceptions:_TunerExitException")
-    give_back = _borrow(run, finder, module)
+def search(
+    run: Run, original: Callable[..., object], finder: object, trainer: "Trainer", module: "LightningModule"
+) -> None:
+    give_back = ExitStack()
+    with suppress(Exception):  # our notes are not worth a run
+        _borrow(run, finder, module, give_back)
     saved_paths: list[str] = []
     first_save = ExitStack()
     run.is_tuning = True
@@ -27,7 +33,7 @@ def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, m
             note = partial(_note_first_save, trainer, first_save, saved_paths)
             first_save.enter_context(shadowed(trainer, "save_checkpoint", note))
             original(finder, trainer, module)
-    except tuner_exit:
+    except run.host.tuner_exit:
         raise
     except BaseException:
         with run.request.during(Phase.SHIELDED), suppress(Exception):  # the exception at hand is the one that matters
@@ -40,21 +46,21 @@ def search(run: Run, original: Callable[..., None], finder: Any, trainer: Any, m
         run.is_tuning = False
 
 
-def _note_first_save(trainer: Any, shadowing: ExitStack, paths: list[str], path: str) -> None:
+def _note_first_save(trainer: "Trainer", shadowing: ExitStack, paths: list[str], path: str) -> None:
     shadowing.close()
     trainer.save_checkpoint(path)
     paths.append(path)
 
 
-def _restore_if_left(trainer: Any, path: str) -> None:
+def _restore_if_left(trainer: "Trainer", path: str) -> None:
     fs, name = url_to_fs(path)
     if fs.exists(name):
         trainer._checkpoint_connector.restore(path)
         trainer.strategy.remove_checkpoint(path)
 
 
-def _borrow(run: Run, finder: Any, module: Any) -> ExitStack:
-    trainer, undo = run.trainer, ExitStack()
+def _borrow(run: Run, finder: object, module: "LightningModule", undo: ExitStack) -> None:
+    trainer = run.trainer
     borrowed = [
         *((trainer, name) for name in ("callbacks", "loggers", *_LIMITS)),
         *((trainer.strategy, name) for name in ("optimizers", "lr_scheduler_configs")),
@@ -62,9 +68,8 @@ def _borrow(run: Run, finder: Any, module: Any) -> ExitStack:
     ]
     for owner, name in borrowed:
         undo.callback(setattr, owner, name, getattr(owner, name))
-    if getattr(trainer.progress_bar_callback, "is_enabled", False):
-        undo.callback(trainer.progress_bar_callback.enable)
-    parsing, size_name = run.lightning.get(".utilities.parsing"), getattr(finder, "_batch_arg_name", None)
+    if (bar := trainer.progress_bar_callback) is not None and getattr(bar, "is_enabled", False):
+        undo.callback(bar.enable)
+    parsing, size_name = run.lightning.pl.utilities.parsing, getattr(finder, "_batch_arg_name", None)
     if size_name is not None:
         undo.callback(parsing.lightning_setattr, module, size_name, parsing.lightning_getattr(module, size_name))
-    return undo

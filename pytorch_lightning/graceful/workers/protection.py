@@ -1,5 +1,6 @@
 """Starts a child process so that no stop signal can reach it before it is ready, and runs inside DataLoader workers."""
 
+import faulthandler
 import multiprocessing
 import multiprocessing.resource_tracker
 import multiprocessing.util
@@ -12,34 +13,24 @@ import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.process import BaseProcess
 from types import FrameType
-from typing import Any
 
-import torch
-
+from ..stopping.guardian import SHOW_STACKS
 from ..stopping.process import CAN_BLOCK, blocked, is_main_thread, unblock
-
-# Places in the argument list of torch's and torchdata's `_worker_loop`.
-DATASET, RESULT_QUEUE, INIT_FN = 1, 3, 9
-_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
-
-
-def is_loader_worker(process: Any) -> bool:
-    target: Any = getattr(process, "_target", None)
-    return getattr(target, "__name__", None) == "_worker_loop" and target.__module__ in _WORKER_MODULES
+from ..stopping.shadowing import shadowed
+from ..stopping.signals import Handler
+from ..torch_internals.workers import die_with_parent, wrap_worker_init
 
 
-def start_with_signals_blocked(process: Any, start: Callable[[], None], signals: Collection[int]) -> None:
+def start_with_signals_blocked(process: BaseProcess, start: Callable[[], None], signals: Collection[int]) -> None:
     """The child has to unblock them. One that was sent in the meantime is delivered then."""
     if _start_method(process) != "forkserver":
         with blocked(signals):
             return start()
     # A fork server that starts now would hand our mask on to unrelated children.
-    name, process._name = process._name, _BlockingName(process._name, signals)
-    try:
+    with shadowed(process, "_name", _BlockingName(process.name, signals)):
         return start()
-    finally:
-        process._name = name
 
 
 def start_resource_tracker(start_method: str, signals: Collection[int]) -> None:
@@ -50,7 +41,7 @@ def start_resource_tracker(start_method: str, signals: Collection[int]) -> None:
             multiprocessing.resource_tracker.ensure_running()
 
 
-def _start_method(process: Any) -> str | None:
+def _start_method(process: BaseProcess) -> str | None:
     return getattr(process, "_start_method", None) or multiprocessing.get_start_method()
 
 
@@ -61,7 +52,7 @@ class _BlockingName:
     name: str
     signals: Collection[int]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return operator.getitem, ((self.name, _Blocking(self.signals)), 0)
 
 
@@ -69,22 +60,20 @@ class _BlockingName:
 class _Blocking:
     signals: Collection[int]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return signal.pthread_sigmask, (signal.SIG_BLOCK, list(self.signals))
 
 
-def protect(process: Any, relay: socket.socket, signals: Collection[int]) -> None:
+def protect(process: BaseProcess, relay: socket.socket, signals: Collection[int], stacks: socket.socket | None) -> None:
     """Make a worker that is about to start pass stop signals on to the main process, and live on."""
     # The kernel ties its parent-death signal to the thread that started the child, and to the fork server if any.
     kernel_follows = sys.platform == "linux" and is_main_thread() and _start_method(process) != "forkserver"
-    arguments = list(process._args)
     # As `worker_init_fn`, this runs right after torch has installed a SIGTERM handler of its own.
-    arguments[INIT_FN] = _WorkerInit(arguments[INIT_FN], relay, signals, kernel_follows)
-    process._args = tuple(arguments)
+    wrap_worker_init(process, lambda user_init: _WorkerInit(user_init, relay, signals, stacks, kernel_follows))
     # With a temporary directory of its own, a worker that is killed leaks it, and one that leaves during its first
     # batch removes it while another thread puts a socket in.
     directory = multiprocessing.util.get_temp_dir()
-    process._config["tempdir"] = directory if os.path.isdir(directory) else None
+    vars(process)["_config"]["tempdir"] = directory if os.path.isdir(directory) else None
 
 
 # The signal module takes the repr of each handler that it returns, and the user's function may have a slow one.
@@ -93,6 +82,7 @@ class _WorkerInit:
     user_init: Callable[[int], None] | None
     relay: socket.socket
     signals: Collection[int]
+    stacks: socket.socket | None
     kernel_follows_parent: bool
 
     def __call__(self, worker_id: int) -> None:
@@ -103,7 +93,9 @@ class _WorkerInit:
                 signal.signal(signum, self._pass_on)
         if CAN_BLOCK:
             os.register_at_fork(after_in_child=partial(_restore, before))
-        unblock(self.signals)
+        if self.stacks is not None:
+            faulthandler.register(SHOW_STACKS, file=self.stacks)
+        unblock([*self.signals, SHOW_STACKS])
         if self.user_init is not None:
             self.user_init(worker_id)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -130,18 +122,18 @@ class _WorkerInit:
         parent = multiprocessing.parent_process()
         assert parent is not None
         if self.kernel_follows_parent:
-            torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+            die_with_parent()
             if os.getppid() == parent.pid:
                 return
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
 
 
-def _restore(handlers: dict[int, Any]) -> None:
+def _restore(handlers: dict[int, Handler]) -> None:
     for signum, handler in handlers.items():
         if handler is not None:
             signal.signal(signum, handler)
 
 
-def _exit_after(parent: Any) -> None:
+def _exit_after(parent: BaseProcess) -> None:
     parent.join()
     os._exit(1)

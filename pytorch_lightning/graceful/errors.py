@@ -1,4 +1,4 @@
-"""The error of a rank that was working when another one failed."""
+"""The errors that a call can end with although the user's code in this process has raised none."""
 
 
 class RankFailedError(RuntimeError):
@@ -11,3 +11,7 @@ class RankFailedError(RuntimeError):
 
     def __str__(self) -> str:
         return f"rank {self.rank} failed: {self.reason}"
+
+
+class StalledError(RuntimeError):
+    """No batch, hook or save has finished for ``stall_timeout``."""

@@ -1,28 +1,35 @@
 """Puts back what Lightning changes for a while and restores only when nothing goes wrong."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
-from .namespace import Namespace
+from torchmetrics import Metric
+
+from .host import Host
+
+if TYPE_CHECKING:
+    from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
+    from pytorch_lightning.loops.fit_loop import _FitLoop
+    from torch.nn import Module
 
 
-class Recovery:
-    def __init__(self, trainer: Any, lightning: Namespace) -> None:
-        self._trainer = trainer
-        self._lightning = lightning
-        self._modes: list[tuple[Any, bool]] = []
-        self._updates: list[tuple[Any, int]] = []
-        self._evaluation: Any = None
-        self._swapped: list[Any] = []
+class Leftovers:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._trainer = host.trainer
+        self._modes: list[tuple[Module, bool]] = []
+        self._updates: list[tuple[Metric, int]] = []
+        self._evaluation: object = None
+        self._swapped: list[WeightAveraging] = []
 
-    def enter_evaluation(self, loop: Any) -> None:
+    def enter_evaluation(self, loop: object) -> None:
         self._evaluation = loop
         self._modes = [(module, module.training) for module in self._trainer.lightning_module.modules()]
-        self._updates = [(module, module._update_count) for module, _ in self._modes if is_metric(module)]
+        self._updates = [(module, module.update_count) for module, _ in self._modes if is_metric(module)]
 
     def leave_evaluation(self) -> None:
         self._evaluation, self._modes, self._updates = None, [], []
 
-    def note_swap(self, averaging: Any) -> None:
+    def note_swap(self, averaging: "WeightAveraging") -> None:
         if averaging in self._swapped:
             self._swapped.remove(averaging)
         else:
@@ -39,63 +46,51 @@ class Recovery:
         self._swapped.clear()
 
     def restore_trainer(self) -> None:
-        trainer = self._trainer
-        trainer.lightning_module._metric_attributes = None
+        host, callbacks = self._host, self._host.pl.callbacks
+        self._trainer.lightning_module._metric_attributes = None
         self._forget_partial_evaluation()
-        for averaging in self._lightning.callbacks(trainer, "StochasticWeightAveraging"):
+        for averaging in host.callbacks_of(callbacks.StochasticWeightAveraging):
             self._cancel_batch_norm_epoch(averaging)
         # The Tuner takes its callback out again only when `fit` returns.
-        finders = self._lightning.callbacks(trainer, "LearningRateFinder", "BatchSizeFinder")
-        for finder in filter(lambda finder: finder._early_exit, finders):
-            trainer.callbacks.remove(finder)
-
-    def tear_down_loops(self) -> None:
-        loop = self._trainer._active_loop
-        if loop is None:
-            return
-        # Lightning's teardown asks the loaders for their length, which fails if their first `iter` never finished.
-        fetcher = loop._data_fetcher
-        if fetcher is not None and fetcher._combined_loader is not None and fetcher._combined_loader._iterator is None:
-            fetcher._combined_loader.reset()
-            loop._data_fetcher = None
-        loop.teardown()
+        for finder in host.callbacks:
+            if isinstance(finder, callbacks.LearningRateFinder | callbacks.BatchSizeFinder) and finder._early_exit:
+                vars(self._trainer)["callbacks"].remove(finder)
 
     def close_progress_bars(self) -> None:
-        for bar in self._lightning.callbacks(self._trainer, "ProgressBar"):
+        for bar in self._host.callbacks_of(self._host.pl.callbacks.ProgressBar):
             bar.reset_dataloader_idx_tracker()
             for stage in ("val", "test", "predict", "train"):
                 if (meter := getattr(bar, f"_{stage}_progress_bar", None)) is not None:
                     meter.close()
 
     def _forget_partial_evaluation(self) -> None:
-        if getattr(self._evaluation, "_results", None) is not None:
-            self._evaluation._results.reset()
+        if (results := getattr(self._evaluation, "_results", None)) is not None:
+            results.reset()
         for metric, updates in self._updates:
-            if metric._update_count != updates:
+            if metric.update_count != updates:
                 metric.reset()
 
-    def _cancel_batch_norm_epoch(self, averaging: Any) -> None:
+    def _cancel_batch_norm_epoch(self, averaging: "StochasticWeightAveraging") -> None:
         loop = self._trainer.fit_loop
         if averaging._model_contains_batch_norm and loop.max_epochs == averaging._max_epochs + 1 > 0:
-            loop.max_epochs -= 1
+            loop.max_epochs = averaging._max_epochs
             loop._skip_backward = False
             averaging.reset_momenta()
             if averaging.momenta:
                 self._trainer.accumulate_grad_batches = averaging._accumulate_grad_batches
 
 
-def is_metric(module: Any) -> bool:
-    """Whether this is a torchmetrics ``Metric``."""
-    return "_update_count" in vars(module)
+def is_metric(module: object) -> TypeGuard[Metric]:
+    return isinstance(module, Metric)
 
 
-def forget_unfinished_epoch(fit_loop: Any) -> None:
+def forget_unfinished_epoch(fit_loop: "_FitLoop") -> None:
     """Before a ``fit`` that follows a stopped one: the epoch starts over, so it must not be counted twice."""
     for counters in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
-        counters.ready = counters.started = counters.completed = counters.processed
+        vars(counters).update(dict.fromkeys(("ready", "started", "completed"), vars(counters)["processed"]))
 
 
-def end_restart(fit_loop: Any) -> None:
+def end_restart(fit_loop: "_FitLoop") -> None:
     """Loading a checkpoint tells the loops to guess their place, and to replay or skip work around it. Undo that."""
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
         loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False

@@ -1,0 +1,178 @@
+"""The main thread's side of a run on one of several ranks."""
+
+import math
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+import torch.distributed as dist
+
+from ..errors import RankFailedError
+from ..stopping.console import announce
+from ..stopping.deadlines import Watchdog
+from ..stopping.peers import Point
+from ..stopping.process import unblock
+from ..stopping.report import Deadline, describe
+from ..stopping.request import Phase
+from ..stopping.run import Run
+from .agreement import END, Agreement, Decision, Failure, Meeting, Position
+from .children import CHILDREN
+from .coordinator import Coordinator
+from .spawned import News
+
+T = TypeVar("T")
+
+
+class Group:
+    """The ``Peers`` of a rank. One that was spawned or forked has ``news`` from its launcher."""
+
+    def __init__(self, run: Run, watchdog: Watchdog, news: News | None) -> None:
+        self._run = run
+        self._request = run.request
+        self._news = news
+        self._coordinator = Coordinator(run, watchdog, news)
+        self._readings = 0
+        self._has_agreed = False
+        self.label = ""
+        self.seconds_to_step = 0.0
+        # torchrun passes a second Ctrl+C on as SIGTERM.
+        self._request.share(self._coordinator.wake, signal.SIGTERM if dist.is_torchelastic_launched() else None)
+
+    @property
+    def progress(self) -> int:
+        return self._coordinator.progress
+
+    @property
+    def _agreement(self) -> Agreement:
+        assert self._coordinator.agreement is not None
+        return self._coordinator.agreement
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        self._coordinator.start()
+        try:
+            yield
+        finally:
+            self._coordinator.leave()
+
+    def launch(self, work: Callable[[], T]) -> T:
+        # Stays shielded until `connect`: a rank that left before could not tell the others.
+        launcher = self._run.trainer.strategy.launcher
+        if self._news is not None:
+            unblock(self._run.listener.signals)
+        elif launcher is not None:
+            return cast(T, launcher.launch(work, trainer=self._run.trainer))
+        return work()
+
+    def connect(self) -> None:
+        self._coordinator.connect()
+        self.label = f"[rank {self._agreement.board.rank}] "
+        if self._news is not None:
+            self._news.has_joined = True
+        self._request.enter(Phase.STARTING)
+        if self._request.is_urgent:
+            raise self._request.take_exception()
+
+    # Stopping together
+
+    def is_stop_due(self, point: Point, seconds_to_step: float = 0) -> bool:
+        """A rank counts every safe point, since a request may have reached only the others so far."""
+        agreement, last = self._agreement, self._agreement.position
+        if point is Point.TRAINING:
+            agreement.position = Position(last.point + 1)
+        else:
+            agreement.position = Position(last.point, last.batch + 1 if point is Point.EVALUATED_BATCH else math.inf)
+        self._coordinator.progress_at_position = self._run.progress
+        if self._request.signal is not None or self._coordinator.verdict is not None:
+            agreement.stop.call()
+        if agreement.stop.try_to_pass(agreement.position, seconds_to_step):
+            return False
+        return self._await_stop().is_before(agreement.position)
+
+    def is_stop_due_at_the_end(self) -> bool:
+        self._agreement.position = END
+        self._agreement.stop.try_to_pass(END)
+        self._agreement.stop.call()
+        return self._await_stop().signal is not None
+
+    def _await_stop(self) -> Decision:
+        decision = self._await(self._agreement.stop)
+        self.seconds_to_step = decision.seconds_to_step
+        if decision.signal is not None:
+            self._request.settle_on(decision.signal)
+        return decision
+
+    def _await(self, meeting: Meeting) -> Decision:
+        self._coordinator.wait_until(lambda: meeting.decision is not None)
+        self.raise_if_abandoned()
+        assert meeting.decision is not None
+        return meeting.decision
+
+    def agree_on_should_stop(self) -> None:
+        """Before each place at which the loops read it. A rank that has set it goes on until all can follow."""
+        trainer, agreement, meeting = self._run.trainer, self._agreement, self._agreement.should_stop
+        self._readings += 1
+        self._has_agreed = self._has_agreed and trainer.should_stop
+        if trainer.should_stop and not self._has_agreed:
+            meeting.call()
+            agreement.own_should_stop = meeting
+        if not meeting.try_to_pass(Position(self._readings)):
+            trainer.should_stop = self._has_agreed = self._await(meeting).is_before(Position(self._readings))
+            if self._has_agreed:  # the user's code may take it back, and set it again later
+                following = Meeting(f"should_stop after {self._readings}")
+                following.try_to_pass(Position(self._readings))
+                agreement.should_stop = following
+
+    # Failing
+
+    def have_all_lost_their_batch(self, error: Exception) -> bool:
+        return self._await_verdict(Failure(self._agreement.board.rank, f"lost batch: {error!r}")).is_on_all_ranks
+
+    def _await_verdict(self, own: Failure) -> Failure:
+        self._agreement.own_failure = self._agreement.own_failure or own
+        self._coordinator.wait_until(bool)
+        assert self._coordinator.verdict is not None
+        return self._coordinator.verdict
+
+    def raise_if_abandoned(self) -> None:
+        if self._coordinator.verdict is not None:
+            raise self._error_for(self._coordinator.verdict)
+
+    def _error_for(self, verdict: Failure) -> BaseException:
+        is_stop = (verdict.is_stop or verdict.reason.startswith("lost batch")) and self._request.signal is not None
+        if is_stop or verdict.deadline is not None:
+            return self._request.take_exception()
+        return RankFailedError(verdict.rank, verdict.reason)
+
+    def fail(self, error: BaseException) -> BaseException:
+        if self._coordinator.agreement is None:
+            return error
+        if isinstance(error, KeyboardInterrupt):
+            self._run.listener.hear(signal.SIGINT)
+        rank, reason = self._agreement.board.rank, describe(error)
+        is_stop = error is self._request.raised or isinstance(error, KeyboardInterrupt)
+        # gloo reports a lost peer as a bare RuntimeError.
+        may_be_symptom = type(error) is RuntimeError or isinstance(error, dist.DistError)
+        verdict = self._await_verdict(Failure(rank, reason, is_stop, may_be_symptom))
+        if is_stop or verdict.is_on_all_ranks or isinstance(error, RankFailedError):
+            return error
+        if may_be_symptom and (verdict.deadline or (verdict.rank != rank and verdict.reason != reason)):
+            return self._error_for(verdict)
+        # Now, because a launcher may kill this process before the exception has reached the top.
+        announce(f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}", on_every_rank=True)
+        return error
+
+    def release(self) -> None:
+        self._coordinator.release_all()
+
+    def inquire(self, deadline: Deadline) -> bool:
+        return self._coordinator.inquire(deadline)
+
+    def abandon(self, is_patient: bool) -> None:
+        if is_patient:  # rank 0 would take the store, and under `ddp` the whole job, with it
+            self._request.begin_ending()
+            self._coordinator.leave()
+            CHILDREN.outlast(self._run.settings.rank_timeout)
+        CHILDREN.kill()

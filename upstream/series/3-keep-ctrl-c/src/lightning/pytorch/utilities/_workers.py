@@ -29,7 +29,7 @@ def _active_loaders(trainer: "pl.Trainer") -> list[CombinedLoader]:
 
 def _worker_iterators(trainer: "pl.Trainer") -> set[_MultiProcessingDataLoaderIter]:
     """Returns the iterators of the current run whose workers haven't been shut down."""
-    found = []
+    found: list[object] = []
     for loader in _active_loaders(trainer):
         if loader._iterator is not None:
             found += loader._iterator.iterators

@@ -30,10 +30,10 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("Steps of 10 ms, 4 workers", 400, 4, workers=4, step_seconds=0.01),
-    Case("Tiny steps, no workers", 3000, 20),
-    Case("Tiny steps, 4 workers", 1000, 20, workers=4),
-    Case("Tiny steps, 4 workers that draw random numbers", 1000, 20, workers=4, noisy=True),
+    Case("Steps of 10 ms, 4 workers", 300, 4, workers=4, step_seconds=0.01),
+    Case("Tiny steps, no workers", 2400, 20),
+    Case("Tiny steps, 4 workers", 700, 20, workers=4),
+    Case("Tiny steps, 4 workers that draw random numbers", 700, 20, workers=4, noisy=True),
 ]
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,7 +38,7 @@ def start(launcher, **plan):
     if launcher == "preloaded":
         return Fork(run_as_script, plan | {"strategy": "ddp_fork"})
     if launcher == "preloaded ddp":
-        return Fork(run_forked_ddp, plan)
+        return Fork(run_as_script, plan)
     return python(SCRIPT, json.dumps(plan | {"strategy": launcher}))
 
 
@@ -52,31 +53,36 @@ def run_here(plan):
         os._exit(1)
 
 
-def run_forked_ddp(plan):
-    """Lightning's own ``ddp`` launcher, whose children are forked where it would start the script again."""
+def fork_children(main):
+    """Makes Lightning's own ``ddp`` launcher fork its children, where it would start the script again."""
 
     class Forked(subprocess.Popen):
         def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
             self.pid, self._child_created = os.fork(), True
             if self.pid == 0:
                 os.environ.update(env)
-                run_as_script(plan)
+                exit_as_python(main)
 
     subprocess_script.subprocess = SimpleNamespace(Popen=Forked)
-    run_as_script(plan)
 
 
 def run_as_script(plan):
     from scripts import ranks
 
-    exit_as_python(lambda: ranks.main(ranks.Plan(**plan)))
+    main = partial(ranks.main, ranks.Plan(**plan))
+    fork_children(main)
+    exit_as_python(main)
 
 
-def start_each(count=2, env=None, **plan):
-    """One job for each rank, as a scheduler starts them."""
+def environments(count):
     shared = {"MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count), "NODE_RANK": "0"}
-    environments = [shared | {"LOCAL_RANK": str(rank)} | (env(rank) if env else {}) for rank in range(count)]
-    return [Fork(run_as_script, plan | {"devices": count}, env=environment) for environment in environments]
+    return [shared | {"LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+def start_each(count=2, env=lambda rank: {}, **plan):
+    """One job for each rank, as a scheduler starts them."""
+    plan["devices"] = count
+    return [Fork(run_as_script, plan, env=own | env(rank)) for rank, own in enumerate(environments(count))]
 
 
 def finish(job, quiet=False):

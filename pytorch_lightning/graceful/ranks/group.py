@@ -2,6 +2,7 @@
 
 import math
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -165,6 +166,9 @@ class Group:
         return error
 
     def release(self) -> None:
+        agreement = self._coordinator.agreement
+        if agreement and "overdue" in agreement.board.notices and threading.get_ident() == self._request.thread:
+            self._coordinator.wait_until(bool)  # the step has failed because of the verdict, which the report needs
         self._coordinator.release_all()
 
     def inquire(self, deadline: Deadline) -> bool:

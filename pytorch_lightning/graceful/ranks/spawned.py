@@ -63,13 +63,14 @@ class _Ending:
     report: Report | None
     pickled_error: bytes | None = None
     traceback: str = ""
+    is_chained: bool = False
 
     def error(self) -> BaseException:
         assert self.report is not None
         error: BaseException = RankFailedError(self.rank, str(self.report.exception))
         with suppress(Exception):
             error = pickle.loads(self.pickled_error or b"")
-        if self.report.reason == "failed" or self.report.forced or any(step.error for step in self.report.steps):
+        if self.report.reason == "failed" or self.report.forced or self.is_chained:
             error.__cause__ = _RankTraceback(f"in rank {self.rank}:\n\n{self.traceback}")
         return error
 
@@ -89,6 +90,7 @@ class _RankMain:
             return self.perform(self.news, *args, **kwargs)
         except BaseException as error:
             ending.rank, ending.traceback = self.trainer.global_rank, "".join(traceback.format_exception(error))
+            ending.is_chained = bool(error.__cause__ or error.__context__)
             with suppress(Exception):
                 # Some exceptions pickle without complaint, and come back as something else.
                 if describe(pickle.loads(pickled := pickle.dumps(error))) == describe(error):

@@ -18,7 +18,7 @@ from .restore import Restore, gather, warn_inexact
 class StopKeeper:
     """Each method that takes ``original`` wraps the seam that ``patching.seams`` lists it for."""
 
-    can_stop_within_accumulation = False
+    can_stop_within_accumulation = awaits_step = False
 
     def __init__(self, run: Run) -> None:
         self.run = run

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ..report_file import write_report
 from .console import announce, is_notebook_kernel, last_words
 from .guardian import Guardian
+from .peers import Alone
 from .process import die_by
 from .report import Deadline, Forced
 from .request import ANSWER_SECONDS, Phase
@@ -48,6 +49,7 @@ class Watchdog:
                 listener.allow_interruption()
                 if not is_notebook_kernel():
                     self._guardian = undo.enter_context(Guardian.guarding(listener.inlets, listener.stop_signals()))
+            self.tick()  # the guardian must know its times before any hook runs
             undo.enter_context(listener.ticking(self.tick))
             yield
 
@@ -58,7 +60,8 @@ class Watchdog:
         deadline, left = self._next_deadline()
         if self._guardian is not None:
             once_signalled = self._stop_limit if request.signal is None and not request.is_ending else math.inf
-            self._guardian.allow(max(left, 0) + ANSWER_SECONDS, once_signalled + ANSWER_SECONDS)
+            grace = ANSWER_SECONDS + (0 if isinstance(self._run.peers, Alone) else _INQUIRY_SECONDS)
+            self._guardian.allow(max(left, 0) + grace, once_signalled + grace)
         if self._waited > SLOW_STOP_SECONDS and not (self._has_told or request.is_ending or request.forced):
             self._has_told = True
             self._say(f"No safe point after {SLOW_STOP_SECONDS:g} s. The run is at {place_of(request.thread)}.")
@@ -104,9 +107,13 @@ class Watchdog:
         behind = "; ".join(filter(None, (rank_behind, run.workers.awaited())))
         how = Forced(deadline, place_of(request.thread), behind or None)
         self._waited = self._idle = self._asked = 0.0
-        self._say(f"{how}. {'Skipping this step of the shutdown' if request.is_ending else 'Stopping at once'}.")
-        request.force(how)
-        run.listener.interrupt()
+        if request.is_ending and rank_behind:  # it is enough that the collectives are released
+            self._say(f"{how}.")
+            request.note_forced(how)
+        else:
+            self._say(f"{how}. {'Skipping this step of the shutdown' if request.is_ending else 'Stopping at once'}.")
+            request.force(how)
+            run.listener.interrupt()
         run.peers.release()
 
     def _give_up(self, how: Forced) -> None:

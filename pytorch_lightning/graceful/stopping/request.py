@@ -108,9 +108,13 @@ class StopRequest:
         """``error`` is what the signal did to a worker or to a program that reads data."""
         self._cause = self._cause or error
 
+    def note_forced(self, how: Forced) -> None:
+        self.forced = self.forced or how
+
     def force(self, how: Forced) -> None:
         """Wait no longer for a safe point, or for the current step of the shutdown."""
-        self.forced, self._insistence = self.forced or how, how
+        self.note_forced(how)
+        self._insistence = how
         self._insisted_at = min(self._insisted_at, self._clock())
 
     @property
@@ -138,9 +142,9 @@ class StopRequest:
         return self.raised
 
     def exception(self) -> BaseException:
-        forced = self._insistence or (self.forced if self.signal is None else None)
+        forced = self._insistence or self.forced
         error: BaseException
-        if forced is not None and (forced.by == "stall_timeout" or self.signal is None):
+        if forced is not None and forced.by == "stall_timeout":
             error = StalledError(str(forced))
         elif self.signal == signal.SIGINT or (forced is not None and forced.by == "Ctrl+C"):
             error = KeyboardInterrupt()

@@ -42,6 +42,10 @@ class Keeper(Protocol):
     @property
     def can_stop_within_accumulation(self) -> bool: ...
 
+    @property
+    def awaits_step(self) -> bool:
+        """Whether manual optimization has gradients that cannot be saved. The same on all ranks, and soon over."""
+
     def saving_steps(self, error: BaseException) -> Iterable[NamedStep]: ...
 
 
@@ -97,6 +101,12 @@ class Run:
             return self.keeper is None or not self.keeper.will_save or self.keeper.can_stop_within_accumulation
         return False
 
+    def _stop_unless_put_off(self) -> None:
+        with suppress(Exception):
+            if self.keeper is not None and self.keeper.will_save and self.keeper.awaits_step:
+                return
+        self.stop_safely()
+
     # Safe points
 
     @property
@@ -107,7 +117,7 @@ class Run:
     def before_epoch(self) -> None:
         self._batch_began = time.monotonic()
         if self.peers.is_stop_due(Point.TRAINING):
-            self.stop_safely()
+            self._stop_unless_put_off()
 
     def before_batch(self) -> None:
         """Every training step pays for this."""
@@ -116,12 +126,12 @@ class Run:
         if self.peers.is_stop_due(Point.TRAINING, self.host.batches_to_step * (now - before)):
             is_long = self.peers.seconds_to_step > ACCUMULATION_SECONDS
             if not self.host.is_accumulating or (is_long and self._can_stop_within_accumulation()):
-                self.stop_safely()
+                self._stop_unless_put_off()
 
     def in_evaluation(self, point: Point) -> None:
         is_due = self.is_between_hooks and self.peers.is_stop_due(point)
         if is_due and (not self.host.is_accumulating or self._can_stop_within_accumulation()):
-            self.stop_safely()
+            self._stop_unless_put_off()
 
     def stop_if_alone(self) -> None:
         """A safe point that other ranks need not have, as while data is replayed."""

@@ -71,6 +71,8 @@ class Edit:
             case "import":
                 names = sorted([*(alias.name for alias in node.names), *self.text.split()])
                 return start, end, f"from {node.module} import {', '.join(names)}\n"
+            case "signature":
+                return node.lineno - 1, node.body[0].lineno - 1, text
             case "parameter":
                 return node.args.kwarg.lineno - 1, node.args.kwarg.lineno - 1, inner
             case "docstring":

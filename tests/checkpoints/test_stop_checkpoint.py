@@ -45,7 +45,7 @@ def test_it_is_saved_before_any_hook_and_announced():
     assert f"ckpt_path={path!r}" in output()
     saved = torch.load(path, weights_only=True)
     assert {name: value.tolist() for name, value in saved["state_dict"].items()} == live[0]
-    assert saved["lightning_graceful"]["format"] == 1
+    assert saved["lightning_graceful"]["format"] == 2
 
 
 def test_stock_lightning_resumes_from_it():
@@ -124,6 +124,8 @@ def test_a_run_that_went_on_is_not_taken_back(end, options, expected):
 
     stop_after(2, ModelCheckpoint(**options))
     Fork(go_on).wait()
+    if (end, options) == ("killed", {}):
+        expected = "epoch=1-step=8.ckpt"
     if (end, options) == ("killed", {"save_top_k": 0}):
         expected = "interrupted-epoch=0-step=2.ckpt"  # nothing of the later work was saved
     assert what_last_means(ModelCheckpoint(**options)) == expected

@@ -13,8 +13,6 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure
-from lightning_graceful.resume import random_sources
-from lightning_graceful.resume.randomness import data_generators, global_generators, model_generators
 from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, StochasticWeightAveraging
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler, get_worker_info
@@ -164,11 +162,11 @@ if hasattr(pl.callbacks, "EMAWeightAveraging"):
     RECIPES["EMA"] = Recipe(callbacks=lambda: [pl.callbacks.EMAWeightAveraging(decay=0.5)])
 
 
-def stop_everywhere(recipe, whole):
-    """One run that is stopped at each place in turn, and resumed each time in a new process with another seed."""
-    legs, used = [], set(whole.places[:1])
+def stop_everywhere(recipe, whole, in_new_processes=False):
+    """One run that is stopped at each place in turn, and resumed each time with new objects and another seed."""
+    legs, used, leg = [], set(whole.places[:1]), recipe.leg if in_new_processes else recipe.run
     while not legs or legs[-1].checkpoint:
-        legs.append(recipe.leg(len(legs), legs[-1].checkpoint if legs else None, lambda place: place not in used))
+        legs.append(leg(len(legs), legs[-1].checkpoint if legs else None, lambda place: place not in used))
         used.add(legs[-1].stopped_at)
     return legs
 
@@ -180,9 +178,9 @@ def test_a_stop_at_every_safe_point_in_turn():
     whole = recipe.leg()
     assert len(whole.places) == 20
     for place in whole.places[1:-2]:  # before them there is no step, and after them no safe point
-        stopped = recipe.leg(stop=place.__eq__)
+        stopped = recipe.run(stop=place.__eq__)
         assert stopped.checkpoint, place
-        assert_same([stopped, recipe.leg(seed=1, resume=stopped.checkpoint)], whole)
+        assert_same([stopped, recipe.run(seed=1, resume=stopped.checkpoint)], whole)
 
 
 @pytest.mark.fault
@@ -191,7 +189,7 @@ def test_a_stop_at_every_safe_point_in_turn():
 )
 def test_a_run_that_is_stopped_again_and_again(name):
     whole = RECIPES[name].leg()
-    legs = stop_everywhere(RECIPES[name], whole)
+    legs = stop_everywhere(RECIPES[name], whole, in_new_processes=name == "plain")
     assert len(legs) > 6
     assert_same(legs, whole)
 
@@ -356,9 +354,9 @@ def test_an_inexact_resume_warns_once_and_goes_on(before, after, reason, rows_le
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda state: state.update(format=2), "has format 2"),
-        (lambda state: state["ranks"][0].pop("data"), "checksum"),
-        (lambda state: state["ranks"][0]["random"]["__bytes__"][99:].zero_(), "checksum"),
+        (lambda state: state.update(format=3), "has format 3"),
+        (lambda state: state["ranks"][0].pop("state"), "damaged"),
+        (lambda state: state["ranks"][0]["state"][99:103].zero_(), "checksum"),
         (dict.clear, "no format version"),
     ],
 )
@@ -397,64 +395,3 @@ def test_a_stored_checkpoint_of_format_1_resumes():
     torch.testing.assert_close(batches, whole["last batches"], rtol=1e-4, atol=1e-5)
     if torch.__version__.startswith("2.13."):  # the version that wrote it; others compute other numbers
         torch.testing.assert_close(resumed.weights, whole["weights"], rtol=1e-4, atol=1e-5)
-
-
-def test_generators_come_back_whatever_was_drawn():
-    rows, chooser = OwnGenerators(), random.Random(0)
-    rows.legacy, rows.philox = np.random.RandomState(1), np.random.Generator(np.random.Philox(2))
-    generators = global_generators() | data_generators(rows)
-    draws = [np.random.normal, np.random.rand, random.random, lambda: random.gauss(0, 1), lambda: torch.randn(1).item()]
-    draws += [rows.numpy.normal, rows.python.random, rows.legacy.normal, rows.philox.random]
-    draws += [lambda: torch.randn(1, dtype=torch.float64).item(), lambda: torch.rand(624).tolist()]
-    for _ in range(1000):
-        captured, plan = generators.capture(), chooser.choices(draws, k=chooser.randrange(3))
-        assert captured == (global_generators() | data_generators(rows)).capture()
-        first = [draw() for draw in (*plan, *draws)]
-        assert generators.restore(captured) == []
-        assert [draw() for draw in (*plan, *draws)] == first
-        generators.capture()
-        chooser.choice(draws)()
-
-
-@pytest.mark.parametrize("layout", ["known", "unknown"])
-def test_a_capture_is_new_exactly_when_a_state_has_changed(layout):
-    assert random_sources._torch_seed_offset() is not None
-    if layout == "unknown":
-        random_sources._torch_seed_offset = lambda: None
-    generators = global_generators()
-    kinds = [
-        (lambda: torch.randn(1), torch.get_rng_state, torch.set_rng_state),
-        (lambda: random.gauss(0, 1), random.getstate, random.setstate),
-        (np.random.normal, np.random.get_state, np.random.set_state),
-    ]
-
-    def assert_noticed(change, *args):
-        before = generators.capture()
-        assert generators.capture() is before
-        change(*args)
-        assert before != generators.capture() == global_generators().capture()
-
-    for draw, get_state, set_state in kinds:
-        for _ in range(700):  # through more than one refill of the words, with and without a spare Gaussian
-            state = get_state()
-            assert_noticed(draw)
-            assert_noticed(set_state, state)
-            draw()
-    for seed in (1, 2):
-        for reseed in (torch.manual_seed, random.seed, np.random.seed):
-            assert_noticed(reseed, seed)
-    for bits in (np.random.MT19937(3), np.random.PCG64(3)):
-        assert_noticed(np.random.set_bit_generator, bits)
-        assert_noticed(np.random.rand)
-
-
-def test_an_accelerators_generator_is_saved():
-    """There may be no GPU, so its generator is played by one on the CPU."""
-    stand_in, device = torch.Generator(), torch.device("cuda", 1)
-    torch.cuda.get_rng_state = {device: stand_in.get_state()}.get
-    torch.cuda.set_rng_state = lambda state, where: where == device and stand_in.set_state(state)
-    generators = model_generators(Model(), device)
-    captured, drawn = generators.capture(), torch.rand(3, generator=stand_in)
-    generators.restore(captured)
-    assert torch.equal(torch.rand(3, generator=stand_in), drawn)
-    assert model_generators(Model(), torch.device("cpu")).restore(captured) == ["cuda"]

@@ -32,8 +32,12 @@ class Record(pl.Callback):
     def __init__(self):
         self.events, self.validation = [], []
 
+    def state_dict(self):
+        return {}  # each life has a record of its own
+
     def on_train_epoch_start(self, trainer, pl_module):
-        self.events.append(("epoch", trainer.current_epoch))
+        if trainer.fit_loop.epoch_progress.current.started == trainer.current_epoch:  # a resume calls it again
+            self.events.append(("epoch", trainer.current_epoch))
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         rate = trainer.optimizers[0].param_groups[0]["lr"]
@@ -64,7 +68,8 @@ class Stopper(Spy):
         self.wanted, self.signum, self.places, self.stopped_at = wanted, signum, [], None
 
     def called(self, hook, trainer):
-        if hook in STOP_HOOKS and not trainer.sanity_checking:
+        is_repeated = hook == STOP_HOOKS[0] and trainer.fit_loop.epoch_progress.current.started > trainer.current_epoch
+        if hook in STOP_HOOKS and not (trainer.sanity_checking or is_repeated):
             epoch_loop = trainer.fit_loop.epoch_loop
             in_validation = epoch_loop.val_loop.batch_progress.current.ready if trainer.validating else 0
             place = (hook, epoch_loop.total_batch_idx, in_validation)
@@ -95,7 +100,7 @@ class Recipe:
     def leg(self, seed=0, resume=None, stop=lambda place: False):
         return in_new_process(self.run, seed, resume, stop)
 
-    def run(self, seed, resume, stop):
+    def run(self, seed=0, resume=None, stop=lambda place: False):
         pl.seed_everything(seed, workers=True)
         model, record, stopper = self.model(), Record(), Stopper(stop)
         options = {"num_sanity_val_steps": 1, **self.options}

@@ -141,6 +141,11 @@ class Spy(pl.Callback):
     def called(self, hook, trainer):
         self.calls[hook] += 1
 
+    state_key = property(lambda self: f"{type(self).__name__} {id(self)}")
+
+    def state_dict(self):
+        return {}  # so that a resume leaves the counts alone
+
 
 def _forward_to_called(hook):
     return lambda self, trainer, *args, **kwargs: self.called(hook, trainer)

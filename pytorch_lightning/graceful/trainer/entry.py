@@ -68,7 +68,7 @@ class _Call:
             count_actions_of(type(run.host.profiler))
         if EXACT_RESUME not in off:
             try:
-                from ..checkpoints.keeper import make_keeper
+                from .resume_patches import make_keeper
 
                 run.keeper = make_keeper(run)
             except SettingError:
@@ -80,7 +80,7 @@ class _Call:
     def signals(self) -> set[int]:
         signals = {*STOP_SIGNALS, *self.settings.stop_signals}
         if EXACT_RESUME not in self.apply_layers(self.lightning):
-            from ..slurm import requeue_signal
+            from .resume_files import requeue_signal
 
             signals.update(filter(None, [requeue_signal(self.trainer, self.lightning)]))
         return signals

@@ -35,6 +35,14 @@ class Host:
     def datamodule(self) -> object:
         return getattr(self.trainer, "datamodule", None)
 
+    @property
+    def is_dev_run(self) -> bool:
+        return bool(self.trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+    @property
+    def epochs_between_reloads(self) -> int:
+        return int(self.trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+
     def callbacks_of(self, kind: type[T]) -> list[T]:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]
 

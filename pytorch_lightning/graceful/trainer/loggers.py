@@ -58,6 +58,10 @@ def rewind_logs(trainer: "Trainer", marks: Sequence[Mark]) -> None:
             log.rewind(mark)
 
 
+def rewound_loggers(trainer: "Trainer", marks: Sequence[Mark]) -> list[object]:
+    return [log.logger for log, _ in _pairs(trainer, marks)]
+
+
 def _logs(trainer: "Trainer") -> list[Log | None]:
     """By name, since Lightning has two copies of each class."""
     logs: list[Log | None] = []

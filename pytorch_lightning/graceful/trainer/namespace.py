@@ -40,12 +40,6 @@ class Namespace:
             found = getattr(found, attribute)
         return found
 
-    def callbacks(self, trainer: Any, *class_names: str) -> list[Any]:
-        """The trainer's callbacks of these built-in classes, as far as this version has the classes."""
-        module = self.get(".callbacks")
-        classes = tuple(getattr(module, name) for name in class_names if hasattr(module, name))
-        return [callback for callback in trainer.callbacks if isinstance(callback, classes)]
-
 
 PYTORCH_LIGHTNING = Namespace("pytorch_lightning", "lightning_fabric")
 LIGHTNING = Namespace("lightning.pytorch", "lightning.fabric")

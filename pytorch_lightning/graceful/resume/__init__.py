@@ -1,1 +1,0 @@
-"""Saves a stopped `fit` with what Lightning leaves out of a checkpoint, and resumes it exactly."""

@@ -1,0 +1,1 @@
+"""What a run is at one place, and how that is stored."""

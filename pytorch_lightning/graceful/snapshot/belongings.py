@@ -1,0 +1,347 @@
+"""The generators and plain attributes that some objects hold, and which of them training has changed.
+
+Restoring too much is worse than restoring nothing. A flag can stand for a file that the new process has not opened,
+text is often a temporary path, and a number can come from a clock. Those are left alone, and compared later.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from functools import reduce
+from typing import Literal, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from ..torch_internals.objects import version_of
+from . import fingerprints, generators
+from .values import CONTAINERS, Unstorable, dumps, is_dense, loads
+from .walk import MISSING, Found, Path, Scope, Slot, assign, child, is_plain, is_unfinished_iterator, name_of, walk
+
+MAX_DATA_BYTES = 1_000_000
+_MAX_COPIED_ITEMS = 200_000
+_SMALL_BYTES = 256
+_IMPORTED_AT = (time.time(), time.monotonic())
+_YEAR = 365 * 86400
+
+Kind = Literal["global", "generator", "number", "value", "mutated", "flag", "clock", "object", "lost", "note", "rewind"]
+Entry = tuple[Kind, object]
+"""The first five kinds hold a state. The others hold a signature to compare with, or a reason."""
+Changes = dict[Path, Entry]
+_RESTORED = ("number", "value", "mutated")
+_NUMBERS = (int, float)
+
+
+class Seen(NamedTuple):
+    slot: Slot
+    value: object
+    """A copy, as far as that is cheap."""
+    version: int
+
+
+class Original(NamedTuple):
+    signature: object
+    identity: int
+    small_value: object
+
+
+class View(NamedTuple):
+    """The belongings at one moment. Taking one is cheap; ``Belongings.changes`` does the rest, if it comes to that."""
+
+    generators: Changes
+    attributes: dict[Path, Seen]
+    probed: list[Path]
+    notes: Changes
+
+
+def global_entries() -> Changes:
+    """The process's own generators, in the form of belongings."""
+    return {("", name): ("global", state) for name, state in generators.global_states().items()}
+
+
+class Belongings:
+    def __init__(self, roots: Callable[[], Mapping[str, object]], scope: Callable[[], Scope]) -> None:
+        self._roots, self._scope = roots, scope
+        self.baseline: dict[Path, Original] = {}
+        self.is_complete = True
+        """False for format 1, which has few attributes."""
+        self._found = Found()
+        self._numbers: list[tuple[Slot, object]] = []
+        self._watched: Changes = {}
+
+    # Saving
+
+    def look(self) -> View:
+        try:
+            found = self._found = walk(self._roots(), self._scope())
+            seen = {slot.path: Seen(slot, copied(slot.value), version_of(slot.value)) for slot in found.attributes}
+            notes: Changes = dict.fromkeys(found.unseen[:1], ("note", "is past the bounds of the search"))
+            view = View(self._generator_states(), seen, found.probed, notes)
+        except Exception as error:
+            self._found = Found()
+            return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()})
+        restorable = (slot for slot in found.attributes if slot.role != "elsewhere" and type(slot.value) in _NUMBERS)
+        self._numbers = [(slot, self._original(slot.path).signature) for slot in restorable][:256]
+        return view
+
+    def glance(self) -> Changes:
+        """Only the generators and the changed numbers among what was last looked at. Cheap enough for each batch."""
+        changes = self._generator_states()
+        for slot, original in self._numbers:
+            value = child(slot.owner, slot.path[-1])
+            if type(value) in _NUMBERS and value != original and not _is_of_this_process(value):
+                changes[slot.path] = ("number", value)
+        return changes
+
+    def _generator_states(self) -> Changes:
+        current = ((slot.path, child(slot.owner, slot.path[-1])) for slot in self._found.generators)
+        return {
+            path: ("generator", generators.state_of(each)) for path, each in current if generators.is_generator(each)
+        }
+
+    def take_baseline(self, earlier: tuple[View, View] | None = None) -> None:
+        """What differs between the two ``earlier`` views counts as changed from the start."""
+        view = self.look()
+        before, after = (each.attributes for each in earlier or (view, view))
+        self.baseline = {
+            path: Original(signature(seen), id(seen.slot.value), _if_small(seen.value))
+            for path, seen in view.attributes.items()
+            if earlier is None or path not in after or _is_same(after[path], before.get(path))
+        }
+
+    def _original(self, path: Path) -> Original:
+        return self.baseline.get(path, Original(MISSING, 0, MISSING))
+
+    def changes(self, view: View, limit: float, now: View | None = None, library_limit: float = 0) -> Changes:
+        """With ``now``, also what a ``state_dict`` saves, where that has changed since the view.
+
+        ``library_limit`` is for modules such as metrics, which keep no caches.
+        """
+        changes = view.generators | view.notes
+        for path, seen in view.attributes.items():
+            slot_limit = max(limit, library_limit) if seen.slot.role == "library" else limit
+            if seen.slot.role != "elsewhere":
+                if signature(seen) != self._original(path).signature and (entry := self._entry(seen, slot_limit)):
+                    changes[path] = entry
+            elif now is not None and path in now.attributes and not _is_same(seen, now.attributes[path]):
+                changes[path] = ("rewind", (signature(now.attributes[path]), self._entry(seen, limit)))
+        for path in view.probed:
+            if any(other[: len(path)] == path and other != path for other in changes):
+                changes[(*path, "…")] = ("note", "has too many parts to follow them all")
+        return changes
+
+    def _entry(self, seen: Seen, limit: float) -> Entry | None:
+        slot, value = seen.slot, seen.value
+        if value is None or _is_flag(value):
+            return (
+                ("flag", signature(seen)) if slot.role == "own" else ("value", dumps(None)) if value is None else None
+            )
+        if type(value) in _NUMBERS:
+            return ("clock", None) if _is_of_this_process(value) else ("number", value)
+        if type(value) not in CONTAINERS and not is_plain(value):
+            return "object", (signature(seen), slot.role == "own")
+        # What is computed from parameters, as by weight normalization, is computed again.
+        is_derived = isinstance(value, torch.Tensor) and cast("torch.Tensor", slot.value).requires_grad
+        try:
+            if is_derived and slot.role != "own":
+                return None
+            data = dumps(value, min(limit, MAX_DATA_BYTES) if slot.is_data else limit)
+        except Unstorable as reason:
+            return None if is_derived else ("lost", (signature(seen), str(reason)))
+        return "mutated" if id(slot.value) == self._original(slot.path).identity else "value", data
+
+    def contents(self) -> dict[Path, object]:
+        """Checksums of what the datasets and samplers held at first, by which to know them again."""
+        slots = (slot for slot in self._found.attributes if issubclass(type(slot.owner), Dataset | Sampler))
+        signatures = ((slot.path, self._original(slot.path).signature) for slot in slots if is_plain(slot.value))
+        return dict([(path, each[0]) for path, each in signatures if isinstance(each, tuple)][:256])
+
+    def iterators(self) -> dict[Path, int]:
+        """Their positions cannot be saved."""
+        slots = (slot for slot in self._found.attributes if slot.role != "elsewhere")
+        return {slot.path: id(slot.value) for slot in slots if is_unfinished_iterator(slot.value)}
+
+    # Restoring
+
+    def restore(self, changes: Changes, notes: list[str]) -> set[Path]:
+        """What is not among the changes goes back to the baseline. Returns the owners that had to be left alone."""
+        now = self.look().attributes
+        changes = dict(_with_rewinds(changes, now))
+        left_alone = self._incomplete_owners(changes, now, notes)
+        if self.is_complete:
+            for path, seen in now.items():
+                original = self._original(path)
+                is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
+                if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
+                    self._put(path, copied(original.small_value), id(seen.slot.value) == original.identity)
+        self.apply({path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}, notes)
+        self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
+        self.look()
+        return left_alone
+
+    def _may_restore(self, path: Path, left_alone: set[Path]) -> bool:
+        return path[:-1] not in left_alone or generators.is_generator(self._value_at(path))
+
+    def _incomplete_owners(self, changes: Changes, now: dict[Path, Seen], notes: list[str]) -> set[Path]:
+        """Half of an object's state may not fit the other half, as with a count of rows and the file that has them."""
+        owners = set()
+        restorable = {path[:-1] for path, (kind, _) in changes.items() if kind in _RESTORED}
+        restorable |= {path[:-1] for path, entry in changes.items() if entry[0] == "generator" and path in now}
+        for path, (kind, detail) in changes.items():
+            if kind == "note":
+                notes.append(f"{name_of(path).removesuffix('.…')} {detail}")
+            elif kind in ("lost", "object"):
+                expected, reason = cast("tuple[object, object]", detail)
+                if (kind == "lost" or path[:-1] in restorable) and _differs(now.get(path), expected):
+                    notes.append(f"{name_of(path)} {reason if kind == 'lost' else 'is an object that training made'}")
+                    owners.add(path[:-1])
+        return owners
+
+    def apply(self, changes: Changes, notes: list[str]) -> None:
+        if states := {str(path[1]): state for path, (kind, state) in changes.items() if kind == "global"}:
+            generators.set_global_states(states)
+        for path, (kind, state) in sorted(changes.items(), key=lambda item: len(item[0])):
+            try:
+                if kind == "generator":
+                    self._put_generator(path, *cast("generators.GeneratorState", state))
+                elif kind in _RESTORED:
+                    self._put(path, state if kind == "number" else loads(cast("bytes", state)), kind == "mutated")
+            except Exception as error:
+                is_gone = self._value_at(path[:-1]) in (MISSING, None)
+                notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
+
+    def _put_generator(self, path: Path, kind: str, state: object) -> None:
+        if generators.kind_of(self._value_at(path)) != kind:
+            self._put(path, generators.make(kind), in_place=False)
+        generators.set_state(self._value_at(path), state)
+
+    def _put(self, path: Path, value: object, in_place: bool) -> None:
+        """In place where training changed it in place, since others may refer to the same object."""
+        current = self._value_at(path)
+        if not (in_place and type(current) is type(value) and _overwrite(current, value)):
+            assign(self._value_at(path[:-1]), path[-1], value)
+
+    def _value_at(self, path: Path) -> object:
+        return reduce(child, path, cast("object", dict(self._roots())))
+
+    def late_notes(self) -> Iterator[str]:
+        """After the first step: what was left alone, and has not come back by itself."""
+        now, watched, self._watched = self.look().attributes if self._watched else {}, self._watched, {}
+        for path, (kind, detail) in watched.items():
+            seen = now.get(path)
+            if kind == "clock":  # or a sum that only happened to look like one
+                is_moving = seen is not None and signature(seen) != self._original(path).signature
+                if (
+                    seen is not None
+                    and is_moving
+                    and type(seen.value) in _NUMBERS
+                    and not _is_of_this_process(seen.value)
+                ):
+                    yield f"{name_of(path)} was taken for a time, and left as it was"
+            elif _differs(seen, detail if kind == "flag" else cast("tuple[object, bool]", detail)[0]):
+                yield f"{name_of(path)} was changed by training, and is not what it was"
+
+
+def _with_rewinds(changes: Changes, now: dict[Path, Seen]) -> Iterator[tuple[Path, Entry]]:
+    """An attribute is taken back only where loading has shown that its owner's ``state_dict`` has it."""
+    for path, (kind, detail) in changes.items():
+        if kind != "rewind":
+            yield path, (kind, detail)
+            continue
+        at_the_save, earlier = cast("tuple[object, Entry | None]", detail)
+        if earlier is not None and not _differs(now.get(path), at_the_save):
+            yield path, earlier
+
+
+def _is_to_watch(entry: Entry, seen: Seen | None) -> bool:
+    kind, detail = entry
+    if kind == "object":
+        expected, is_own = cast("tuple[object, bool]", detail)
+        return is_own and _differs(seen, expected)
+    return kind == "clock" or (kind == "flag" and _differs(seen, detail))
+
+
+def signature(seen: Seen) -> object:
+    value = seen.value
+    if value is None or type(value) in (bool, int):
+        return value
+    if type(value) is float:
+        return "nan" if value != value else value
+    if type(value) is str:
+        return value[:256]
+    return (fingerprints.of_attribute(value), seen.version) if is_plain(value) else fingerprints.of_attribute(value)
+
+
+def _is_same(seen: Seen, other: Seen | None) -> bool:
+    return other is not None and signature(seen) == signature(other)
+
+
+def _differs(seen: Seen | None, expected: object) -> bool:
+    return (None if seen is None else signature(seen)) != expected
+
+
+def _is_flag(value: object) -> bool:
+    items = value.values() if type(value) is dict and 0 < len(value) <= 16 else [value]
+    return all(issubclass(type(item), bool | str | bytes) for item in items)
+
+
+def _is_of_this_process(number: object) -> bool:
+    """A process id, a reading of a clock, or a deadline. A count can be near the date, but hardly within the run."""
+    if number == os.getpid() > 1000:
+        return True
+    assert isinstance(number, int | float)
+    (began, began_monotonic), now, monotonic = _IMPORTED_AT, time.time(), time.monotonic()
+    if isinstance(number, int):
+        spans = [(began, now, 1), (began, now, 1e3), (began, now, 1e9), (began_monotonic, monotonic, 1e9)]
+        return any(start - 1 <= number / unit <= end for start, end, unit in spans)
+    return abs(number - now) < _YEAR or (began_monotonic <= number <= monotonic and not number.is_integer())
+
+
+def copied(value: object, depth: int = 3) -> object:
+    """Tensors in a list are not copied: a list grows, but what is in it hardly ever changes."""
+    kind = type(value)
+    if kind in CONTAINERS:
+        assert isinstance(value, dict | list | tuple | deque | set | frozenset)
+        result = copy(value) if len(value) <= _MAX_COPIED_ITEMS else value
+        if depth and len(value) <= 256 and isinstance(result, dict | list):
+            for key, item in list(result.items() if isinstance(result, dict) else enumerate(result)):
+                if isinstance(result, dict) or type(item) in CONTAINERS or len(result) <= 16:
+                    result[key] = copied(item, depth - 1)
+        return result
+    if kind is torch.Tensor or kind is np.ndarray:
+        assert isinstance(value, torch.Tensor | np.ndarray)
+        if isinstance(value, np.ndarray):
+            return value.copy() if value.nbytes <= MAX_DATA_BYTES else value
+        return value.detach().clone() if is_dense(value) and value.nbytes <= MAX_DATA_BYTES else value
+    return value
+
+
+def _if_small(value: object) -> object:
+    if type(value) in _NUMBERS and not _is_of_this_process(value):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray) and is_plain(value):
+        return value if (isinstance(value, np.ndarray) or is_dense(value)) and value.nbytes <= _SMALL_BYTES else MISSING
+    return value if type(value) is list and len(value) <= 256 and is_plain(value) else MISSING
+
+
+def _overwrite(current: object, value: object) -> bool:
+    if isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
+        if (current.shape, current.dtype) != (value.shape, value.dtype):
+            return False
+        current.detach().copy_(value)
+    elif isinstance(current, np.ndarray) and isinstance(value, np.ndarray):
+        if (current.shape, current.dtype) != (value.shape, value.dtype):
+            return False
+        current[...] = value
+    elif isinstance(current, list | deque) and isinstance(value, list | deque):
+        current.clear()
+        current.extend(value)
+    elif isinstance(current, dict | set) and isinstance(value, dict | set):
+        current.clear()
+        current.update(value)
+    else:
+        return False
+    return True

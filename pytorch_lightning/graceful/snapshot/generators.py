@@ -1,0 +1,105 @@
+"""The state of each kind of random generator, as a plain value that is quick to compare."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+import torch
+
+from .values import dumps, loads
+
+Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+GeneratorState = tuple[str, object]
+"""The kind of generator, and its state."""
+Globals = dict[str, object]
+
+
+def is_generator(value: object) -> bool:
+    return issubclass(type(value), Generator) and not issubclass(type(value), random.SystemRandom)
+
+
+def kind_of(generator: object) -> str | None:
+    if isinstance(generator, torch.Generator):
+        return f"torch:{generator.device.type}"
+    if isinstance(generator, np.random.Generator):
+        return f"numpy:{type(generator.bit_generator).__name__}"
+    if isinstance(generator, np.random.RandomState):
+        return "RandomState"
+    return "python" if is_generator(generator) else None
+
+
+def state_of(generator: object) -> GeneratorState:
+    kind = str(kind_of(generator))
+    if isinstance(generator, torch.Generator):
+        return kind, generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return kind, dumps(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return kind, dumps(generator.get_state(legacy=False))
+    return kind, random.Random.getstate(cast("random.Random", generator))
+
+
+def make(kind: str) -> Generator:
+    family, _, detail = kind.partition(":")
+    if family == "torch":
+        return torch.Generator(detail)
+    if family == "numpy":
+        bits = getattr(np.random, detail)
+        assert issubclass(bits, np.random.BitGenerator)
+        return np.random.Generator(bits(0))
+    return np.random.RandomState(0) if family == "RandomState" else random.Random(0)
+
+
+def set_state(generator: object, state: object) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(_as_tensor(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = _as_fields(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(_as_fields(state))
+    else:
+        random.Random.setstate(cast("random.Random", generator), cast("tuple[object, ...]", state))
+
+
+def global_states(device: torch.device | None = None) -> Globals:
+    """Python's, NumPy's and torch's, and that of an accelerator if one is given."""
+    states: Globals = {
+        "torch": torch.get_rng_state().numpy().tobytes(),
+        "python": random.getstate(),
+        "numpy": dumps(np.random.get_state(legacy=False)),
+    }
+    if device is not None and hasattr(getattr(torch, device.type, None), "get_rng_state"):
+        states[device.type] = getattr(torch, device.type).get_rng_state(device).numpy().tobytes()
+    return states
+
+
+def set_global_states(states: Globals, device: torch.device | None = None) -> list[str]:
+    """Returns the kinds of accelerator whose state has no use here."""
+    torch.set_rng_state(_as_tensor(states["torch"]))
+    random.setstate(cast("tuple[object, ...]", states["python"]))
+    np.random.set_state(_as_fields(states["numpy"]))
+    others = states.keys() - {"torch", "python", "numpy"}
+    if device is not None and device.type in others:
+        getattr(torch, device.type).set_rng_state(_as_tensor(states[device.type]), device)
+        others.remove(device.type)
+    return sorted(others)
+
+
+@contextmanager
+def undisturbed(device: torch.device | None = None) -> Iterator[None]:
+    """Takes back what the block draws from the global generators."""
+    states = global_states(device)
+    try:
+        yield
+    finally:
+        set_global_states(states, device)
+
+
+def _as_tensor(state: object) -> torch.Tensor:
+    return torch.frombuffer(bytearray(cast("bytes", state)), dtype=torch.uint8)
+
+
+def _as_fields(state: object) -> dict[str, object]:
+    return cast("dict[str, object]", loads(cast("bytes", state)))

@@ -1,0 +1,66 @@
+"""What ``load_state_dict`` does to a loader and its dataset, for which neither has an undo."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from .belongings import Belongings, Seen, copied, signature
+from .walk import MISSING, Path, Slot, assign
+
+
+class OwnStates:
+    def __init__(self, belongings: Belongings) -> None:
+        self._belongings = belongings
+        self._before: dict[Path, Seen] = {}
+        self._marks: dict[Path, tuple[Slot, object]] = {}
+
+    def _look(self) -> dict[Path, Seen]:
+        return {
+            path: seen for path, seen in self._belongings.look().attributes.items() if seen.slot.role == "elsewhere"
+        }
+
+    def remember(self) -> None:
+        self._before = self._look()
+
+    def revert(self) -> None:
+        for path, (slot, _, _) in self._look().items():
+            if (before := self._before.get(path)) is None:
+                _put(slot, _default(slot))
+            else:
+                is_changed_in_place = signature(before._replace(value=before.slot.value)) != signature(before)
+                _put(slot, copied(before.value) if is_changed_in_place else before.slot.value)
+
+    def in_use(self) -> list[Path]:
+        """The attributes that a run has set by itself."""
+        paths = (path for path, seen in self._look().items() if _is_set(seen.value) and path not in self._marks)
+        return list(paths)[:1024]
+
+    def note_marks(self, in_use: Collection[Path]) -> None:
+        """What loading has set, and the saved run did not have, is meant for one pass only.
+
+        Loaders keep such a mark until they are exhausted, which Lightning does not wait for, or even for good.
+        """
+        for path, (slot, value, _) in self._look().items():
+            before = self._before[path].value if path in self._before else _default(slot)
+            if _is_set(value) and (before is None or before is False) and path not in in_use:
+                self._marks[path] = slot, before
+        self._before = {}
+
+    def clear_marks(self, only_flags: bool = False) -> None:
+        for path, (slot, before) in list(self._marks.items()):
+            if before is False or not only_flags:
+                _put(slot, before)
+                del self._marks[path]
+
+
+def _is_set(value: object) -> bool:
+    return value is True or isinstance(value, dict | list | tuple)
+
+
+def _default(slot: Slot) -> object:
+    return getattr(type(slot.owner), str(slot.path[-1]), MISSING)
+
+
+def _put(slot: Slot, value: object) -> None:
+    if value is not MISSING:
+        with suppress(TypeError):
+            assign(slot.owner, slot.path[-1], value)

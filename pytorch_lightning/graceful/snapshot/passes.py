@@ -1,0 +1,283 @@
+"""One pass over one training or validation loader, and all that it takes to get to the same place again."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypedDict
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..torch_internals import loader_iterators
+from ..torch_internals.loader_iterators import LoaderIterator
+from .belongings import MAX_DATA_BYTES, Belongings, Changes, View, global_entries
+from .fingerprints import Checks
+from .own_states import OwnStates
+from .part import Saving
+from .values import Unstorable, dumps
+from .walk import Scope
+from .worker_states import MOST_AHEAD, StateLost, WorkerSetup, WorkerStates, worker_states_of
+
+Kind = Literal["indexed", "stateful", "replayed"]
+WORKERS_LOST = "the state of a loader's workers could not be saved"
+# A replay is faithful only with the random state before each fetch, since the steps between them draw too.
+_MOST_MARKS = 100
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+    def load_state_dict(self, state: object) -> None: ...
+
+
+def kind_of(loader: object) -> Kind:
+    if hasattr(type(loader), "state_dict") and hasattr(type(loader), "load_state_dict"):
+        return "stateful"
+    return "indexed" if loader_iterators.is_plain_loader(loader) and not is_stream(loader) else "replayed"
+
+
+def is_stream(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+
+
+class Workers(TypedDict):
+    base_seed: int | None
+    states: list[Changes | None] | None
+    are_reused: bool
+
+
+class PassState(TypedDict):
+    origin: Changes
+    first_fetch: Changes | None
+    marks: list[Changes]
+    """From before each of the last fetches."""
+    fetched: int
+    ahead: int
+    """How many of the fetched batches were not trained on."""
+    is_exhausted: bool
+    checks: dict[int, int]
+    """The checksum of the first so many batches, or of their indices."""
+    workers_at_start: Workers
+    workers: Workers
+    own_state: bytes | Literal["in the file"] | None
+    held: bytes | None
+    """The batches ahead, which a loader's own state is past."""
+
+
+NEW_WORKERS = Workers(base_seed=None, states=None, are_reused=False)
+
+
+@dataclass
+class Source:
+    """A loader, with what all of its passes need."""
+
+    loader: Iterable[object]
+    kind: Kind
+    belongings: Belongings
+    own_states: OwnStates
+    scope: Callable[[], Scope]
+    lookahead: int = 0
+    """How many batches Lightning fetches before their step."""
+    has_siblings: bool = False
+    opening: "Pass | None" = None
+
+
+def own_state_of(loader: object, saving: Saving) -> bytes | Literal["in the file"] | None:
+    if saving.has_loader_states:
+        return "in the file"
+    with suppress(KeyError, Unstorable):
+        return dumps(saving.loader_states[id(loader)], saving.limit)
+    return None
+
+
+class Pass(Iterator[object]):
+    def __init__(self, source: Source, workers: Workers = NEW_WORKERS, skip: int = 0) -> None:
+        self.source, self.loader, self.kind = source, source.loader, source.kind
+        self.iterator: Iterator[object] = iter(())
+        self.built: LoaderIterator | None = None
+        self.served = 0
+        self.held: deque[object] = deque()
+        self.reports_warnings = False
+        self._workers, self._skip = workers, skip
+        self._in_process = not loader_iterators.worker_count(self.loader)
+        self._may_run_ahead = bool(source.lookahead or source.has_siblings)
+        self._recent: deque[object] = deque()
+        self.checks = Checks()
+        self.begin()
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        # A dataset can refer to the Trainer, which is then pickled for spawned workers. Lightning drops iterators too.
+        return type(None), ()
+
+    def begin(self) -> None:
+        """Also when a hook iterates a persistent loader, which starts our iterator over."""
+        self._origin: View = self.source.belongings.look()
+        self._origin_globals = global_entries()
+        self.first_fetch: Changes | None = None
+        self.fetched = self._skipped = 0
+        self.checks.restart({}, 0)
+        self.marks: deque[Changes] = deque(maxlen=MOST_AHEAD + 1 if self.kind == "indexed" else _MOST_MARKS)
+        self.is_exhausted = self.has_failed = False
+        self._is_marking = self._in_process
+        self._only_counts = False
+
+    def open(self) -> None:
+        if (running := loader_iterators.persistent_iterator(self.loader)) is not None:
+            self._workers = Workers(base_seed=None, states=None, are_reused=True)
+            self._follow(running)
+        self.while_opening(lambda: setattr(self, "iterator", iter(self.loader)))
+
+    def while_opening(self, build: Callable[[], None]) -> None:
+        self.source.opening = self
+        try:
+            build()
+        finally:
+            self.source.opening = None
+
+    def adopt(self, iterator: LoaderIterator) -> None:
+        """Called with the loader's new iterator, before that starts any worker."""
+        if self._workers["base_seed"] is not None:
+            loader_iterators.set_base_seed(iterator, self._workers["base_seed"])
+        if self._workers["are_reused"]:  # reused workers need no new seed, so the one just drawn must not count
+            self.source.belongings.apply(self._origin_globals | self._origin.generators, [])
+        self._follow(iterator)
+        # A replay takes new workers through the whole pass again, and needs nothing of the old ones.
+        if not self._in_process and (self.kind != "replayed" or loader_iterators.has_persistent_workers(self.loader)):
+            count, collate_fn = loader_iterators.worker_count(self.loader), vars(self.loader)["collate_fn"]
+            setup = WorkerSetup(
+                count, collate_fn, self.source.scope, self.source.belongings.baseline, self.reports_warnings
+            )
+            WorkerStates(iterator, setup, self._workers["states"])
+
+    def _follow(self, iterator: LoaderIterator) -> None:
+        self.built = iterator
+        if self.kind == "indexed":
+            loader_iterators.watch_indices(iterator, self._skip, self.checks.add_indices)
+            self.fetched = self._skipped = self._skip
+
+    def skip_ahead(self) -> None:
+        """Workers have done that already, as they were given their first tasks."""
+        if self.built is not None:
+            loader_iterators.skip_now(self.built)
+
+    def __next__(self) -> object:
+        batch = self.held.popleft() if self.held else self.fetch()
+        self.served += 1
+        return batch
+
+    def fetch(self) -> object:
+        if not self._only_counts:
+            self._before_fetch()
+        try:
+            batch = next(self.iterator)
+        except StopIteration:
+            self.is_exhausted = True
+            if self._is_marking and self.marks:
+                self.marks.pop()
+            raise
+        except BaseException:
+            self.has_failed = True
+            raise
+        self.fetched += 1
+        if not self._only_counts:
+            self._after_fetch(batch)
+        return batch
+
+    def _before_fetch(self) -> None:
+        self.forget_used(self.source.lookahead)
+        if self._is_marking:
+            self.marks.append(global_entries() | self.source.belongings.glance())
+            self.first_fetch = self.first_fetch or self.marks[-1]  # samplers draw their order only now
+
+    def _after_fetch(self, batch: object) -> None:
+        if self.kind != "indexed":
+            self.checks.add(batch)
+            if self.kind == "stateful" and self._may_run_ahead:
+                self._recent.append(batch)
+        if self._in_process and self.fetched - self._skipped in (1, 2):
+            self.source.belongings.look()  # for generators that are made on first use
+        if self.kind == "indexed" and self.fetched - self._skipped == 2:
+            # Marks would slow tiny steps down, and a loader that draws nothing needs none.
+            draws = self._in_process and self.marks[-1] != global_entries() | self.source.belongings.glance()
+            self._is_marking = self._in_process and (draws or self._may_run_ahead)
+            self._only_counts = not self._is_marking
+
+    def hold(self, batches: Iterable[object]) -> None:
+        self.held.extend(batches)
+        self._recent = deque(self.held if self.kind == "stateful" else ())
+
+    def forget_used(self, unused: int) -> None:
+        """So that we keep no batch alive that Lightning does not."""
+        while len(self._recent) > unused + len(self.held):
+            self._recent.popleft()
+
+    def continue_from(self, saved: PassState) -> None:
+        """The loader's own state has taken it to the saved place, past batches that we have not seen."""
+        self.fetched, self.first_fetch = saved["fetched"], saved["first_fetch"]
+        self.checks.restart(saved["checks"], self.fetched)
+        self.marks.extend(saved["marks"])
+
+    def undo_failed_fetch(self) -> None:
+        """The fetch will be repeated, so what it has drawn must not count."""
+        if self.has_failed and self._is_marking and self.marks:
+            self.source.belongings.apply(self.marks.pop(), [])
+
+    def state(self, unused: int, saving: Saving) -> PassState:
+        """``unused`` counts the batches that were served but not trained on."""
+        ahead = unused + len(self.held)
+        if ahead > self.fetched:
+            saving.notes.append("the stop fell where one of several loaders started over, so a batch is left out")
+            ahead = self.fetched
+        marks = list(self.marks) if self._is_marking else []
+        checked = self.fetched - ahead if self.kind == "indexed" else self.fetched
+        at_start, workers = self._worker_states(ahead, saving.notes)
+        return PassState(
+            origin=self._origin_globals
+            | self.source.belongings.changes(self._origin, min(saving.limit, MAX_DATA_BYTES)),
+            first_fetch=self.first_fetch,
+            marks=marks if saving.limit >= MAX_DATA_BYTES / 2 else marks[-MOST_AHEAD:],
+            fetched=self.fetched,
+            ahead=ahead,
+            is_exhausted=self.is_exhausted,
+            checks=self.checks.up_to(checked),
+            workers_at_start=at_start,
+            workers=workers,
+            own_state=own_state_of(self.loader, saving) if self._has_own_state() else None,
+            held=self._dump_ahead(ahead, saving),
+        )
+
+    def _has_own_state(self) -> bool:
+        """One that describes this pass, and is better than a replay."""
+        if self.kind != "stateful" or not loader_iterators.describes(self.loader, self.iterator):
+            return False
+        return not loader_iterators.is_replayed_by_torchdata(self.iterator)
+
+    def _dump_ahead(self, ahead: int, saving: Saving) -> bytes | None:
+        # In the main process, a fetch that failed may have moved the loader's state past its batch.
+        if self.has_failed and self._in_process:
+            return None
+        if not ahead or (not saving.is_ordinary and ahead <= len(self._recent)):
+            with suppress(Unstorable):
+                return dumps(list(self._recent)[len(self._recent) - ahead :])
+        return None
+
+    def _worker_states(self, ahead: int, notes: list[str]) -> tuple[Workers, Workers]:
+        if self._in_process or self.built is None:
+            return NEW_WORKERS, NEW_WORKERS
+        if not getattr(self.loader, "in_order", True):
+            notes.append("a loader has in_order=False")
+        seeded = Workers(
+            base_seed=loader_iterators.base_seed(self.built), states=None, are_reused=self._workers["are_reused"]
+        )
+        at_start, now, states = seeded.copy(), seeded.copy(), worker_states_of(self.built)
+        try:
+            if states is None and self._workers["are_reused"]:
+                raise StateLost
+            if states is not None and self.kind != "indexed":
+                at_start["states"] = states.at_start()
+            if states is not None and self.kind == "indexed":
+                now["states"] = states.before(self.fetched - self._skipped - ahead)
+            elif states is not None and self.kind == "stateful":
+                now["states"] = states.before(loader_iterators.tasks_taken(self.built))
+        except StateLost:
+            notes.append(WORKERS_LOST)
+        return at_start, now

@@ -1,0 +1,143 @@
+"""Turns plain values into bytes and back, without ever running code that the bytes name.
+
+Plain are numbers, text, tensors, arrays, and containers of these, also as mappings, named tuples and dataclasses.
+"""
+
+import dataclasses
+import io
+import math
+import pickle
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from functools import reduce
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
+CONTAINERS = frozenset((list, tuple, set, frozenset, dict, OrderedDict, defaultdict, Counter, deque))
+
+
+class Unstorable(Exception):
+    """Says why, in words that can follow the name of the value."""
+
+
+def dumps(value: object, limit: float = math.inf) -> bytes:
+    file = _LimitedFile(limit)
+    pickler = _Pickler(file, protocol=4)
+    pickler.file = file
+    pickler.fast = True  # no memo, which would keep a copy of every tensor alive
+    try:
+        pickler.dump(value)
+    except Unstorable:
+        raise
+    except Exception as error:
+        raise Unstorable("holds objects that a checkpoint cannot") from error
+    return file.getvalue()
+
+
+def loads(data: bytes) -> object:
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def tensor_bytes(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is an ordinary tensor: no parameter, shard or other subclass, and with its numbers in one block."""
+    if type(value) is not torch.Tensor:
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+class _LimitedFile(io.BytesIO):
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+
+    def expect(self, size: int) -> None:
+        if self.tell() + size > self.limit:
+            raise Unstorable(f"is larger than {self.limit / 1e6:.2g} MB")
+
+    def write(self, data: "Buffer") -> int:
+        self.expect(memoryview(data).nbytes)
+        return super().write(data)
+
+
+class _Pickler(pickle.Pickler):
+    file: _LimitedFile
+
+    def reducer_override(self, value: object) -> object:  # type: ignore[override]
+        """Asked about all but the simplest built-in types."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor) and is_dense(value):
+            self.file.expect(value.nbytes)
+            return tensor, (tensor_bytes(value), str(value.dtype), tuple(value.shape), value.device.type)
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+            self.file.expect(value.nbytes)
+            return array, (value.tobytes(), value.dtype.str, value.shape if isinstance(value, np.ndarray) else None)
+        if kind in CONTAINERS or kind is complex or any(value is known for known in _CALLABLES.values()):
+            return NotImplemented
+        if _is_record(kind) and _class_named(kind.__module__, kind.__qualname__) is kind:
+            items = tuple(value) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else None
+            return record, (kind.__module__, kind.__qualname__, items, {} if isinstance(value, tuple) else vars(value))
+        raise Unstorable(f"holds a {kind.__name__}, which a checkpoint cannot")
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        return _CALLABLES[name]
+
+
+# The next three are part of the stored format, by their names.
+
+
+def tensor(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> torch.Tensor:
+    flat = torch.empty(math.prod(shape), dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
+    flat.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
+    return flat.reshape(shape).to(device if getattr(torch, device).is_available() else "cpu")
+
+
+def array(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> object:
+    flat = np.frombuffer(data, dtype).copy()
+    return flat[0] if shape is None else flat.reshape(shape)
+
+
+def record(module: str, name: str, items: Mapping[object, object] | None, attributes: dict[str, object]) -> object:
+    kind = _class_named(module, name)
+    if kind is None or not _is_record(kind):
+        raise Unstorable(f"holds a {name}, which is not defined here")
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, items or ())
+    base = next(base for base in (OrderedDict, dict, object) if issubclass(kind, base))
+    made: object = base.__new__(kind)
+    for key, item in (items or {}).items():
+        cast("type[dict[object, object]]", base).__setitem__(cast("dict[object, object]", made), key, item)
+    vars(made).update(attributes)
+    return made
+
+
+def _is_record(kind: type) -> bool:
+    if issubclass(kind, defaultdict | torch.nn.Module | type):
+        return False
+    return issubclass(kind, Mapping) or dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+
+
+def _class_named(module: str, name: str) -> type | None:
+    """Only among what is imported already."""
+    found = reduce(
+        lambda owner, part: getattr(owner, "__dict__", {}).get(part), name.split("."), sys.modules.get(module)
+    )
+    return found if isinstance(found, type) else None
+
+
+_CALLABLES: dict[str, object] = {
+    known.__name__: known
+    for known in (tensor, array, record, OrderedDict, defaultdict, Counter, deque, complex, list, dict, set, int, float)
+}

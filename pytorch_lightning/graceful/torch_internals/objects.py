@@ -1,0 +1,35 @@
+"""Which attributes of torch's own objects are its machinery, and not state of a run."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+
+MODULE_INTERNALS = (*vars(torch.nn.Module()), "_compiled_call_impl")
+LOADER_INTERNALS = ("_iterator", "_IterableDataset_len_called")
+
+
+def module_entries(owner: object) -> Iterator[tuple[str, object, bool]]:
+    """Submodules and buffers, each with whether it is a buffer that the ``state_dict`` has."""
+    module = cast("torch.nn.Module", owner)
+    yield from ((name, part, False) for name, part in list(module._modules.items()))
+    for name, buffer in list(module._buffers.items()):
+        yield name, buffer, name not in module._non_persistent_buffers_set
+
+
+def is_torch_machinery(kind: type) -> bool:
+    """Wrappers that shard or compile. FSDP2's classes are made from the user's, and are as much theirs."""
+    is_wrapper = kind.__module__.startswith(("torch.distributed.", "torch._dynamo", "torch.nn.parallel", "deepspeed"))
+    return is_wrapper and not any(base.__name__ == "FSDPModule" for base in kind.__mro__)
+
+
+def version_of(value: object) -> int:
+    """Counts changes in place to a tensor that is too large to be compared whole."""
+    if type(value) is torch.Tensor and value.numel() > 2**16 and not value.is_inference():
+        return value._version
+    return 0
+
+
+def bucket_order(model: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
+    model.reducer._rebuild_buckets()  # as the next step would, in case the last one was the first
+    return [parameter for bucket in model.reducer._get_zeros_like_grad_buckets() for parameter in bucket.parameters()]

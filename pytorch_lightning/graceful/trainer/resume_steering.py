@@ -1,0 +1,268 @@
+"""Steers one Trainer call through loading, resuming and saving. ``resume_patches`` says what each method wraps."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from ..checkpoints.autosave import Schedule
+from ..checkpoints.keeper import RunKeeper
+from ..snapshot.part import Place, Saving, noting_errors
+from ..stopping.report import NamedStep
+from ..stopping.run import Run
+from .fit_parts import is_time_up, timers
+from .loggers import rewind_logs, rewound_loggers
+from .resume import Resume
+from .resume_loading import Loading, warn_inexact
+
+if TYPE_CHECKING:
+    from pytorch_lightning.callbacks import ModelCheckpoint
+    from pytorch_lightning.loops.fetchers import _DataFetcher
+    from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
+
+T = TypeVar("T")
+_SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+
+
+class Steering:
+    """The ``Keeper`` of a run."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer = run, run.trainer
+        self.keeper = RunKeeper(run)
+        self.follower = self.keeper.follower
+        self.data = self.follower.parts.data
+        self._loading = Loading(self.keeper)
+        self._resume: Resume | None = None
+        self._resumed: Resume | None = None
+        self._question: Callable[[], object] | None = None
+        self._answer: object = None
+        self._saver: ModelCheckpoint | None = None
+        self._saving: tuple[str, str | None] | None = None
+        self._autosave: Schedule | None = None
+        self._batches_until_late_notes = 0
+        self.watches_batches = False
+        """Most runs have nothing to do before a batch."""
+
+    checkpoint = property(lambda self: self.keeper.checkpoint)
+    will_save = property(lambda self: self.keeper.will_save)
+    can_stop_within_accumulation = property(lambda self: self.keeper.can_stop_within_accumulation)
+
+    def saving_steps(self, error: BaseException) -> Iterator[NamedStep]:
+        return self.keeper.saving_steps(error)
+
+    @property
+    def follows(self) -> bool:
+        """A run that can neither save nor has resumed pays nothing for bookmarks."""
+        trainer, settings = self._trainer, self._run.settings
+        if trainer.state.fn != "fit":
+            return False
+        is_wanted = settings.exact_resume or settings.autosave is not None or "SLURM_JOB_ID" in os.environ
+        return self.keeper.source is not None or self.keeper.will_save or (is_wanted and not self._run.host.is_dev_run)
+
+    @property
+    def _is_training_for_real(self) -> bool:
+        return self.follows and not self._run.is_tuning
+
+    # Loading
+
+    def parse_ckpt_path(self, path: object, original: Callable[[], T]) -> T | str | None:
+        if path is not None and path != "last":
+            return original()
+        if self._trainer.state.fn != "fit":
+            return (path == "last" and self._loading.choose("last").path) or original()
+        self._question = lambda: self._loading.decide(path == "last", original)
+        return None
+
+    def decide(self) -> None:
+        if self._trainer.state.fn == "fit":
+            with suppress(Exception):
+                self.keeper.identity  # noqa: B018
+        if self._question is not None:
+            question, self._question = self._question, None
+            self._answer = question()
+
+    def resume_start(self, path: T, original: Callable[[T], None]) -> None:
+        answer, self._answer = self._answer, None
+        original(path or answer)  # type: ignore[arg-type]
+        connector = self._trainer._checkpoint_connector
+        if (
+            connector._loaded_checkpoint
+            and self._trainer.state.fn == "fit"
+            and not self._run.is_tuning
+            and not self.follower.has_baseline
+        ):
+            self._resume = self._loading.read(connector._loaded_checkpoint, str(connector._ckpt_path))
+
+    def may_remove(self, original: Callable[[], bool]) -> bool:
+        """Lightning spares the file that it resumed from, which a run that never stopped would have replaced."""
+        connector = self._trainer._checkpoint_connector
+        path = connector._ckpt_path
+        connector._ckpt_path = None if self._loading.choice.header is not None else path
+        try:
+            return original()
+        finally:
+            connector._ckpt_path = path
+
+    # The loops
+
+    def sanity_check(self) -> AbstractContextManager[None]:
+        is_due = self._trainer.enable_validation and self._trainer.num_sanity_val_steps
+        return self.follower.sanity_check() if is_due and self._is_training_for_real else nullcontext()
+
+    def run_fit_loop(self, original: Callable[[], None]) -> None:
+        if not self._is_training_for_real:
+            return original()
+        keeper, loading = self.keeper, self._loading
+        if self._resume is not None:
+            if (obstacle := self._resume.obstacle(loading.header, loading.is_unfinished)) is None:
+                self._resume.enter_fit_loop(loading.header and loading.header["world_size"])
+            else:
+                loading.leave_to_lightning(obstacle)
+                self._resume.abandon()
+                self._resume = None
+        # Until a batch is done, Lightning may still be finding its way from a checkpoint that it resumes by itself.
+        keeper.batches_at_start = -1 if self._resume is not None else self.follower.batches
+        self._autosave = keeper.start_autosave()
+        self.watches_batches = self._autosave is not None
+        original()
+        keeper.has_ended = True
+        if self.follower.has_done_all or not (
+            self._trainer.should_stop and is_time_up(self._trainer, self._run.lightning)
+        ):
+            keeper.finish()
+        return None
+
+    def is_fit_done(self, original: Callable[[], bool]) -> bool:
+        return (
+            False if self._resume is not None and self._resume.has_work_left and not self._run.is_tuning else original()
+        )
+
+    def _before(self, place: Place) -> AbstractContextManager[None]:
+        return self.follower.before(place) if self._is_training_for_real else nullcontext()
+
+    def start_epoch(self, original: Callable[[], None]) -> None:
+        if not self._is_training_for_real:
+            return original()
+        if not self.follower.has_baseline:
+            self.follower.take_baseline()
+            if (header := self._loading.choice.header) is not None and self._resume is not None:
+                rewind_logs(self._trainer, header["logs"])
+                self._resume.rewound = rewound_loggers(self._trainer, header["logs"])
+        if (resume := self._resume) is not None:
+            resume.enter_epoch()
+            if resume.place != "epoch":
+                return None
+            self._report(resume)
+        self.keeper.is_placed = True
+        with self._before("epoch"):
+            return original()
+
+    def start_loaders(self, fetcher: "_DataFetcher", original: Callable[[], None]) -> None:
+        resume = None if self._run.is_tuning else self._resume
+        if resume is not None:
+            resume.enter_batches(fetcher, original)
+            resume.finish_batch(fetcher, lambda: self._report(resume))
+        if resume is None or resume.place == "loaders":
+            with self._before("loaders"):
+                original()
+
+    def _report(self, resume: Resume) -> None:
+        self._resume, self._resumed, self.keeper.is_placed = None, resume, True
+        self.watches_batches, self._batches_until_late_notes = True, 2
+        trainer = self._trainer
+        self._loading.say(f"Resuming at epoch {trainer.current_epoch}, step {trainer.global_step}.")
+        if reasons := [reason for notes in self.keeper.files.gather(resume.notes) for reason in notes]:
+            warn_inexact(self.keeper.source, reasons)
+
+    def before_batch(self, loop: "_TrainingEpochLoop") -> None:
+        if self._run.is_tuning:
+            return
+        if self._batches_until_late_notes:
+            self._batches_until_late_notes -= 1
+            if not self._batches_until_late_notes:
+                self._warn_late(self.follower.parts.belongings.late_notes, self.data.late_notes)
+        if self._resumed is not None:
+            self._warn_late(self.follower.parts.gradients.late_notes)
+        is_between_steps = loop.batch_progress.current.ready % self._trainer.accumulate_grad_batches == 0
+        if self._autosave is not None and is_between_steps and self.keeper.has_progress and self._autosave.is_due():
+            self.keeper.autosave()
+
+    def _warn_late(self, *sources: Callable[[], Iterator[str]]) -> None:
+        notes: list[str] = []
+        with noting_errors("the resumed state could not be compared", notes):
+            notes += [note for source in sources for note in source()]
+        if notes:
+            warn_inexact(self.keeper.source, notes)
+
+    def after_batch(self) -> None:
+        """``max_time`` is about to end the epoch as if it were over."""
+        trainer, keeper, follower = self._trainer, self.keeper, self.follower
+        if not self._is_training_for_real or keeper.is_late or not (keeper.will_save and keeper.has_progress):
+            return
+        is_due = is_time_up(trainer, self._run.lightning) and follower.is_stopping and not follower.has_done_all
+        if bool(timers(trainer, self._run.lightning)) and trainer.strategy.broadcast(is_due):
+            with follower.before("validation"):
+                try:
+                    keeper.save_and_say("stop")
+                except Exception as error:
+                    warnings.warn(f"No stop checkpoint was saved at the time limit: {error}", stacklevel=1)
+            keeper.is_late = True
+
+    def run_evaluation(self, original: Callable[[], T]) -> T:
+        if not self._trainer.validating or not self._run.is_between_hooks:
+            return original()
+        with self._before("validation"):
+            return original()
+
+    def end_epoch(self, original: Callable[[], None]) -> None:
+        if not self._is_training_for_real:
+            return original()
+        if notes := list(self.data.end_epoch(self.follower.is_cut_short)):
+            warn_inexact(self.keeper.source, notes)
+        with nullcontext() if self._resumed is None else self._resumed.ending_epoch():
+            return original()
+
+    # Lightning's own saves
+
+    @contextmanager
+    def saving_by(self, checkpointer: "ModelCheckpoint") -> Iterator[None]:
+        self._saver = checkpointer
+        try:
+            yield
+        finally:
+            self._saver = None
+
+    @contextmanager
+    def saving_to(self, path: object) -> Iterator[None]:
+        self._saving = str(path), self._trainer.lightning_module._current_fx_name
+        try:
+            yield
+        finally:
+            self._saving = None
+
+    def dump_checkpoint(self, is_weights_only: bool, original: Callable[[], dict[str, object]]) -> dict[str, object]:
+        saving, self._saving = self._saving, None
+        checkpoint = original()
+        settings, trainer = self._run.settings, self._trainer
+        if (
+            saving is None
+            or is_weights_only
+            or not (settings.exact_resume and self._is_training_for_real and self.keeper.has_progress)
+        ):
+            return checkpoint
+        path, hook = saving
+        # Only there do we know that all ranks save, and what the rest of the hook is.
+        is_regular = self._saver is not None and hook in _SAVING_HOOKS and not trainer.interrupted
+        why = (
+            "it was saved on an exception"
+            if trainer.interrupted
+            else f"it was saved in the middle of {hook or 'a step'}"
+        )
+        saver = self._saver.state_key if self._saver is not None and is_regular else None
+        request = Saving(
+            True, False, is_regular, settings.worker_timeout, path, saver, notes=[] if is_regular else [why]
+        )
+        self.keeper.add_snapshot(checkpoint, "ordinary" if self._saver is not None else "hook", request, hook)
+        return checkpoint

@@ -212,6 +212,7 @@ def test_two_torchrun_nodes_stop_together():
 
 
 @pytest.mark.skipif(not hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor"), reason="stock has no broadcast yet")
+@pytest.mark.fault("exit code 9")
 def test_a_step_has_no_collective_but_the_gradients():
     def forbid(*args):
         for name in ("broadcast", "barrier", "all_reduce", "all_gather"):

@@ -37,7 +37,7 @@ def fit(ranks, *presses, **options):
     return first
 
 
-@pytest.mark.fault("watchdog|Connection|op.preamble|SIGABRT")
+@pytest.mark.fault("still running after|op.preamble.length|SIGABRT")
 @pytest.mark.parametrize(
     ("rank", "hook", "nth", "step", "accumulation"),
     [

@@ -31,6 +31,7 @@ def has_cycle(error, path=()):
 
 
 @pytest.mark.short
+@pytest.mark.fault("OSError: (hook|shared)|TeardownError")
 def test_the_original_comes_out_with_every_teardown_error():
     @settings(phases=[Phase.generate], max_examples=80, derandomize=True, deadline=None, database=None)
     @given(

@@ -61,6 +61,7 @@ def test_a_fault_in_every_hook_of_fit(fault, broken):
 @pytest.mark.parametrize(
     "hook", ["training_step", "validation_step", "configure_optimizers", "on_train_start", "backward"]
 )
+@pytest.mark.fault(r"assert 0 == \('training_step' !=")
 def test_an_error_in_the_module(hook):
     spy, model, error = Spy(), Model(), ValueError()
     setattr(model, hook, raiser(error))
@@ -70,6 +71,7 @@ def test_an_error_in_the_module(hook):
     assert spy.calls["on_train_end"] == model.calls["on_train_end"] == (hook != "configure_optimizers")
 
 
+@pytest.mark.fault("OSError: datamodule")
 def test_every_step_runs_in_order_although_all_fail():
     class Data(pl.LightningDataModule):
         on_exception = raiser(OSError("datamodule"))
@@ -109,6 +111,7 @@ def test_success_runs_each_hook_once_and_no_teardown_hook_follows_a_failure():
     assert faulty.calls["on_fit_end"] == faulty.calls["teardown"] == 0
 
 
+@pytest.mark.fault(r"\['success', 'failed'\]")
 def test_a_logger_that_fails_at_a_normal_end_is_not_finalized_again():
     loggers = [CountingLogger(OSError()), CountingLogger()]
     with pytest.raises(OSError):

@@ -51,6 +51,7 @@ class SignalledSGD(torch.optim.SGD):
                 signal_self()
 
 
+@pytest.mark.fault(r"assert \(\{'net.0.weight")
 def test_a_signal_inside_the_optimizer_leaves_the_weights_of_a_whole_step():
     def train(at, **options):
         pl.seed_everything(0)
@@ -67,6 +68,7 @@ def test_a_signal_inside_the_optimizer_leaves_the_weights_of_a_whole_step():
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.fault(r"assert \(4, 1\) == \(6, 2\)")
 def test_accumulation_finishes_first(signum):
     spy = At("on_train_batch_start", lambda: signal_self(signum), nth=4)
     trainer = make_trainer(spy, accumulate_grad_batches=3)
@@ -124,6 +126,7 @@ def test_a_stop_before_the_loops_takes_effect_at_once():
     assert not went_on and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.fault("DID NOT RAISE")
 def test_a_signal_in_a_finalizer_is_not_dropped():
     class Garbage:
         def __del__(self):

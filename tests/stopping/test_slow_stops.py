@@ -141,7 +141,7 @@ def test_the_message_says_whether_there_will_be_a_checkpoint(saves):
     assert ("at once, unsaved" in output(), "without a checkpoint" in output()) == (saves, not saves)
 
 
-@pytest.mark.fault("died with status")
+@pytest.mark.fault("died with status.*(-24|SIGXCPU)")
 def test_a_stop_signal_acts_as_sigterm_does():
     handled = []
     configure(stop_signals="USR2,XCPU")

@@ -87,6 +87,7 @@ def test_a_pipe_to_tee_loses_nothing(bar):
 
 
 @pytest.mark.parametrize("bar", ["rich", "tqdm"])
+@pytest.mark.fault("SIGHUP.* == 129")
 def test_a_closed_terminal_is_a_clean_stop(bar):
     terminal = Terminal()
     job = terminal.start(TRAIN, bar)
@@ -96,6 +97,7 @@ def test_a_closed_terminal_is_a_clean_stop(bar):
 
 
 @pytest.mark.short
+@pytest.mark.fault(r"assert \((0|1) == 143")
 def test_sigterm_exits_143():
     job = script(TRAIN, "tqdm")
     wait_for(Path("waiting").exists)

@@ -109,12 +109,14 @@ def test_averaged_weights_are_swapped_back_before_anything_is_saved():
 
 
 @pytest.mark.parametrize("profiler", [SimpleProfiler, AdvancedProfiler, PyTorchProfiler])
+@pytest.mark.fault("No such file or directory: .fit-profile.txt")
 def test_the_profiler_writes_what_it_has(profiler):
     with pytest.raises(ValueError):
         make_trainer(fail_at(8), profiler=profiler(".", "profile")).fit(Model(), loader())
     assert "Profiler Report" in Path("fit-profile.txt").read_text()
 
 
+@pytest.mark.fault("assert 0 == 6")
 def test_a_failed_restart_keeps_the_on_exception_checkpoint():
     with pytest.raises(ValueError):
         make_trainer(OnExceptionCheckpoint("."), fail_at(7)).fit(Model(), loader())

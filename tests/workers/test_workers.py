@@ -31,6 +31,7 @@ def assert_clean_interrupt(trainer, data, **kwargs):
 @pytest.mark.short
 @pytest.mark.parametrize("side", ["after_in_parent", "before", "after_in_child"])
 @pytest.mark.parametrize("nth", [15, 1])
+@pytest.mark.fault("Exception ignored")
 def test_a_group_sigint_while_ten_workers_are_forked(nth, side):
     forks, group = [], own_group()
     os.register_at_fork(**{side: lambda: len(forks) == nth and os.killpg(group, signal.SIGINT)})
@@ -136,6 +137,7 @@ class Signalling(Rows):
 
 @pytest.mark.short
 @pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.default_int_handler])
+@pytest.mark.fault("DataLoader worker")
 def test_a_worker_dead_of_sigint_is_a_keyboard_interrupt(handler):
     def let_one_die():
         rows.release()
@@ -227,6 +229,7 @@ def test_500_batches_arrive_whole_and_in_order():
 
 
 @pytest.mark.parametrize("method", ["fork", "thread"])
+@pytest.mark.fault("processes were left behind")
 def test_workers_follow_a_parent_that_is_killed(method):
     class Blocked(Rows):
         def __getitem__(self, index):

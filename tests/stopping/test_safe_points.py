@@ -51,7 +51,7 @@ class SignalledSGD(torch.optim.SGD):
                 signal_self()
 
 
-@pytest.mark.fault(r"assert \(\{'net.0.weight")
+@pytest.mark.fault(r"assert \(\{'net.0.weig")
 def test_a_signal_inside_the_optimizer_leaves_the_weights_of_a_whole_step():
     def train(at, **options):
         pl.seed_everything(0)

@@ -84,6 +84,8 @@ class RunKeeper:
     def can_stop_within_accumulation(self) -> bool:
         return self.follower.parts.gradients.can_save_within_accumulation
 
+    awaits_step = False
+
     @property
     def has_progress(self) -> bool:
         return self.is_placed and not self.has_ended and self.follower.batches > self.batches_at_start

@@ -46,6 +46,7 @@ class Steering:
         """Most runs have nothing to do before a batch."""
 
     checkpoint = property(lambda self: self.keeper.checkpoint)
+    awaits_step = property(lambda self: self.keeper.awaits_step)
     will_save = property(lambda self: self.keeper.will_save)
     can_stop_within_accumulation = property(lambda self: self.keeper.can_stop_within_accumulation)
 

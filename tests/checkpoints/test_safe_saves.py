@@ -37,7 +37,7 @@ def trained():
     return trainer
 
 
-@pytest.mark.fault
+@pytest.mark.fault(r'torch\.load\("last')
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_a_signal_at_every_file_operation_leaves_a_whole_file(signum):
     def save_until(nth):
@@ -68,7 +68,7 @@ def test_a_signal_at_every_file_operation_leaves_a_whole_file(signum):
     assert all(path.stat().st_size == 0 for path in Path().glob(".*.partial"))
 
 
-@pytest.mark.fault
+@pytest.mark.fault("Regex pattern did not match")
 def test_a_full_disk_is_an_error_that_names_the_path():
     trainer = trained()
     trainer.save_checkpoint("last.ckpt")
@@ -78,7 +78,7 @@ def test_a_full_disk_is_an_error_that_names_the_path():
     assert torch.load("last.ckpt")["global_step"] == 4 and os.listdir() == ["last.ckpt"]
 
 
-@pytest.mark.fault(since="2.5")
+@pytest.mark.fault("DID NOT RAISE", since="2.5")
 def test_a_denied_permission_is_an_error_that_names_the_path():
     trained().save_checkpoint("imports.ckpt")  # nothing can be imported once the user has changed
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
@@ -93,7 +93,7 @@ def test_a_denied_permission_is_an_error_that_names_the_path():
     assert trainer.interrupted
 
 
-@pytest.mark.fault
+@pytest.mark.fault("- before < 20e6")
 def test_a_save_makes_no_copy_in_memory():
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -106,7 +106,7 @@ def test_a_save_makes_no_copy_in_memory():
     assert torch.load("a.ckpt", mmap=True)["weight"].sum() == pytest.approx(25e6)
 
 
-@pytest.mark.fault
+@pytest.mark.fault("assert calls ==")
 def test_the_content_reaches_the_disk_before_the_name_does():
     calls = []
     for name, describe in {"fsync": lambda fd: os.fstat(fd).st_ino, "replace": lambda *_: "replace"}.items():
@@ -116,7 +116,7 @@ def test_the_content_reaches_the_disk_before_the_name_does():
     assert calls == [os.stat("a.ckpt").st_ino, "replace", os.stat(".").st_ino]
 
 
-@pytest.mark.fault
+@pytest.mark.fault("found.st_uid", since="2.5")
 def test_a_replaced_file_keeps_its_mode_and_owner():
     os.umask(0o027)
     save({"life": 1}, "a.ckpt")

@@ -60,11 +60,13 @@ class WandbLog(Log):
         if not self._is_unnamed():
             return
         started = self.logger._experiment or getattr(sys.modules.get("wandb"), "run", None)
-        if started is None:
+        # Under ddp_spawn, the launcher has started one by pickling the logger.
+        started_id = self.logger._id if started is None else started.id
+        if started_id is None:
             self.logger._id = self.logger._wandb_init["id"] = str(mark["version"])
-        elif started.id != mark["version"]:
+        elif started_id != mark["version"]:
             warnings.warn(
-                f"The W&B run {mark['version']} is not continued, because the script started another before `fit`."
+                f"The W&B run {mark['version']} is not continued, because the script or ddp_spawn has started another."
                 " To continue a run, give it a fixed id.",
                 stacklevel=1,
             )

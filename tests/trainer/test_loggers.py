@@ -1,0 +1,187 @@
+"""A continued run's log is that of a run that was never killed. `make test-loggers` installs the other loggers."""
+
+import csv
+import os
+import shutil
+import signal
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+
+from support.jobs import Fork, in_new_process, signal_self
+from support.training import At, Model, loader, make_trainer
+
+OFFLINE = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "DO_NOT_TRACK": "true",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_CONSOLE": "off",
+    "WANDB__DISABLE_STATS": "true",
+    "WANDB__DISABLE_META": "true",
+    "WANDB__DISABLE_MACHINE_INFO": "true",
+}
+
+
+def needs(module):
+    return pytest.mark.skipif(find_spec(module) is None, reason=f"{module} is not installed")
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    for name, value in (OFFLINE | {"HOME": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+
+
+class Talkative(Model):
+    """Also logs past the trainer, which leaves rows in the logger's memory, and with steps of its own."""
+
+    def __init__(self, helper=None):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.logger.log_metrics({"direct, with\na break": batch_idx}, step=self.global_step)
+        if isinstance(self.logger, TensorBoardLogger):
+            self.logger.experiment.add_scalars("pair", {"a": batch_idx}, self.global_step)
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.log("val_batch", float(batch_idx), on_step=True, on_epoch=False)
+
+
+def fit(make_logger, stop_at=0, signum=signal.SIGKILL, dirpath=None, make_model=Talkative, reads_log_dir=False):
+    torch.manual_seed(0)
+    saver = ModelCheckpoint(dirpath, every_n_train_steps=3)
+    stop = At("on_before_backward", lambda: signal_self(signum), stop_at)
+    trainer = make_trainer(saver, stop, logger=make_logger(), log_every_n_steps=2, max_epochs=3)
+    if reads_log_dir:
+        print(trainer.log_dir)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(make_model(), loader(), loader(8), ckpt_path="last")
+    return trainer.logger.version, [str(warning.message) for warning in caught]
+
+
+def killed(make_logger, stop_at, **options):
+    assert Fork(fit, make_logger, stop_at, **options).wait() == -signal.SIGKILL
+
+
+def csv_rows(directory):
+    with open(f"{directory}/metrics.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def events(directory):
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    runs = EventMultiplexer(purge_orphaned_data=False).AddRunsFromDirectory(directory).Reload()
+    tags = [(run, tag) for run, kinds in runs.Runs().items() for tag in kinds["scalars"]]
+    return {(run, tag): [(event.step, event.value) for event in runs.Scalars(run, tag)] for run, tag in tags}
+
+
+FILE_LOGGERS = pytest.mark.parametrize(
+    ("logger", "read"),
+    [
+        pytest.param(CSVLogger, csv_rows, marks=pytest.mark.short, id="csv"),
+        pytest.param(TensorBoardLogger, events, marks=needs("tensorboard"), id="tensorboard"),
+    ],
+)
+
+
+def reference(logger, read):
+    in_new_process(fit, lambda: logger("reference", "", 0))
+    return read("reference/version_0")
+
+
+@FILE_LOGGERS
+@pytest.mark.parametrize("version", [None, "named"])
+def test_no_step_is_logged_twice_or_left_out(logger, read, version):
+    def make_logger():
+        return logger("logs", "", version)
+
+    killed(make_logger, 6)  # after the first validation has added columns
+    killed(make_logger, 2)  # before this life has saved anything
+    killed(make_logger, 5, reads_log_dir=True)
+    Fork(fit, make_logger, 2, signal.SIGTERM).wait()
+    _, warned = in_new_process(fit, make_logger)
+    assert os.listdir("logs") == [version or "version_0"]
+    assert read(f"logs/{version or 'version_0'}") == reference(logger, read)
+    assert not [text for text in warned if "log" in text.replace("logs/", "")]
+
+
+@FILE_LOGGERS
+def test_a_copy_goes_on_in_its_own_directory_under_a_new_number(logger, read):
+    killed(lambda: logger("logs", ""), 9)
+    before = read("logs/version_0")
+    shutil.copytree("logs/version_0", "copy/version_7")
+    assert in_new_process(fit, lambda: logger("copy", ""))[0] == 7
+    assert read("copy/version_7") == reference(logger, read) and read("logs/version_0") == before
+
+
+@FILE_LOGGERS
+def test_the_version_is_kept_when_checkpoints_lie_elsewhere_unless_another_run_has_it(logger, read):
+    killed(lambda: logger("logs", ""), 6, dirpath="saved")
+    killed(lambda: logger("logs", ""), 5, dirpath="saved")
+    assert os.listdir("logs") == ["version_0"]
+    shutil.rmtree("logs")
+    in_new_process(fit, lambda: logger("logs", ""), make_model=Model)
+    others = read("logs/version_0")
+    assert in_new_process(fit, lambda: logger("logs", ""), dirpath="saved")[0] == 1
+    assert read("logs/version_0") == others
+
+
+def test_a_row_cut_in_two_is_dropped_and_lost_rows_are_reported():
+    killed(lambda: CSVLogger("logs", ""), 9)
+    shutil.copytree("logs", "short")
+    with open("logs/version_0/metrics.csv", "ab") as file:
+        file.write(b'1,"\xc3')
+    in_new_process(fit, lambda: CSVLogger("logs", ""))
+    assert csv_rows("logs/version_0") == reference(CSVLogger, csv_rows)
+    os.truncate("short/version_0/metrics.csv", 0)
+    _, warned = in_new_process(fit, lambda: CSVLogger("short", ""))
+    assert [text for text in warned if "metrics.csv lacks some" in text]
+    assert csv_rows("short/version_0")[-1]["step"] == "11"
+
+
+@needs("mlflow")
+def test_mlflow_continues_its_run_unless_the_script_names_one():
+    from mlflow import MlflowClient
+
+    def with_address():
+        return Talkative(f"<Helper object at 0x{os.getpid():x}>")
+
+    killed(MLFlowLogger, 6, make_model=with_address)
+    shutil.copytree("mlruns", "named")
+    version, _ = in_new_process(fit, MLFlowLogger, make_model=with_address)
+    client = MlflowClient("file:./mlruns")
+    (run,) = client.search_runs([client.get_experiment_by_name("lightning_logs").experiment_id])
+    assert (run.info.run_id, run.info.status) == (version, "FINISHED")
+    assert sorted(metric.step for metric in client.get_metric_history(version, "loss_step")) == [1, 3, 3, 5, 7, 9, 11]
+
+    named = MlflowClient("file:named").create_run(run.info.experiment_id).info.run_id
+    saved = f"named/{run.info.experiment_id}/{version}/checkpoints"
+    assert in_new_process(fit, lambda: MLFlowLogger(save_dir="named", run_id=named), dirpath=saved)[0] == named
+
+
+@needs("wandb")
+def test_wandb_continues_its_run_unless_the_script_names_one():
+    def finished(**options):
+        import wandb
+
+        version, _ = fit(lambda: WandbLogger(id=options.pop("id", None)), **options)
+        wandb.teardown()
+        return version
+
+    killed(WandbLogger, 6)
+    (saved,) = Path("lightning_logs").glob("*/checkpoints")
+    shutil.copytree(saved, "saved")
+    assert in_new_process(finished) == saved.parent.name
+    assert {path.name.split("-")[-1] for path in Path("wandb").glob("offline-run-*")} == {saved.parent.name}
+    assert in_new_process(lambda: fit(lambda: WandbLogger(id="named"), dirpath="saved")[0]) == "named"

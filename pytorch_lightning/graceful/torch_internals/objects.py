@@ -30,6 +30,10 @@ def version_of(value: object) -> int:
     return 0
 
 
+def changes_to(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def bucket_order(model: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
     model.reducer._rebuild_buckets()  # as the next step would, in case the last one was the first
     return [parameter for bucket in model.reducer._get_zeros_like_grad_buckets() for parameter in bucket.parameters()]

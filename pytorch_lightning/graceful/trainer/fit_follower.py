@@ -44,6 +44,7 @@ class Follower:
         self.has_baseline = True
         with noting_errors("the state at the start could not be read", self._notes):
             self.parts.modes.take_baseline()
+            self.parts.gradients.follow_steps()
             self.parts.belongings.take_baseline(self._changed_by_sanity_check)
         self._changed_by_sanity_check = None
 

@@ -51,6 +51,9 @@ class RunKeeper:
         self._predecessor: str | None = None
         self._autosave: Schedule | None = None
         self._has_warned_of_autosave = False
+        self._submitit_signal = slurm.submitit_signal()
+        if self._submitit_signal is not None:
+            run.listener.defer(self._submitit_signal)
 
     @cached_property
     def identity(self) -> Identity:
@@ -84,7 +87,9 @@ class RunKeeper:
     def can_stop_within_accumulation(self) -> bool:
         return self.follower.parts.gradients.can_save_within_accumulation
 
-    awaits_step = False
+    @property
+    def awaits_step(self) -> bool:
+        return self.follower.parts.gradients.awaits_step
 
     @property
     def has_progress(self) -> bool:
@@ -93,13 +98,15 @@ class RunKeeper:
     def saving_steps(self, error: BaseException) -> Iterator[NamedStep]:
         can_save = self.run.has_stopped_safely and self.has_progress and not self.is_late
         signal = self.run.request.signal
-        if signal is not None and signal == requeue_signal(self._trainer, self.run.lightning):
+        if signal is not None and signal in (self._submitit_signal, requeue_signal(self._trainer, self.run.lightning)):
             if can_save:
                 yield "save requeue checkpoint", partial(self.save_and_say, "requeue")
                 if self.checkpoint is None:
                     return  # the job would come back only to repeat its work, again and again
             # Before the hooks, which may take longer than the job has left.
-            if self._trainer.is_global_zero and isinstance(error, SystemExit) and error is self.run.request.raised:
+            if signal == self._submitit_signal:
+                yield "submitit's handler", self.run.listener.call_deferred
+            elif self._trainer.is_global_zero and isinstance(error, SystemExit) and error is self.run.request.raised:
                 yield "requeue job", slurm.requeue
         elif can_save and self.will_save:
             yield "save stop checkpoint", partial(self.save_and_say, "stop")
@@ -127,10 +134,15 @@ class RunKeeper:
     def _save(self, occasion: Occasion, is_ending: bool) -> str:
         trainer, path = self._trainer, ""
         if trainer.is_global_zero and occasion == "requeue":
-            path = self.files.requeue_path()
-        elif trainer.is_global_zero:
+            with slurm.reserved(self.files.requeue_path()) as path:
+                return self._save_to(path, occasion, is_ending)
+        if trainer.is_global_zero:
             prefix = "interrupted" if occasion == "stop" else "autosave"
             path = free_path(self.files.directory(), prefix, trainer.current_epoch, trainer.global_step)
+        return self._save_to(path, occasion, is_ending)
+
+    def _save_to(self, path: str, occasion: Occasion, is_ending: bool) -> str:
+        trainer = self._trainer
         path = trainer.strategy.broadcast(path)
         # A run that goes on must not notice that the user's `state_dict` was called.
         with undisturbed(trainer.strategy.root_device):

@@ -26,7 +26,8 @@ def unfinished(run: str) -> str:
 
 
 def passed(checkpoint_name: str) -> str:
-    return f".{checkpoint_name}.passed"
+    """Lightning takes any name with ``ckpt_`` in it for a requeue file, and fails if that is not there."""
+    return f".{checkpoint_name.replace('ckpt_', 'ckpt-')}.passed"
 
 
 def mark_unfinished(directory: str, run: str) -> None:

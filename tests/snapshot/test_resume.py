@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler, get_wor
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.jobs import ROOT, in_new_process, output, signal_group, signal_self, wait_for
-from support.resumable import Recipe, Scheduled, assert_same
+from support.resumable import Recipe, Scheduled, after_batch, assert_same
 from support.training import At, Batches, Model, Rows, Stream, is_waiting_for_a_batch, loader, make_trainer, weights
 
 
@@ -29,10 +29,6 @@ def noisy(length=16, **options):
 
 def stream(kind=Stream, of=DataLoader, **options):
     return lambda: of(kind(16, noisy=True), 4, **options)
-
-
-def after_batch(number):
-    return lambda place: place[:2] == ("on_train_batch_end", number)
 
 
 class SizedStream(Stream):

@@ -118,6 +118,10 @@ class Recipe:
         return Leg(record.events, weights(model), stopper.places, stopper.stopped_at, checkpoint, ours)
 
 
+def after_batch(number):
+    return lambda place: place[:2] == ("on_train_batch_end", number)
+
+
 def saved_at_the_stop(trainer):
     report = last_report(trainer)
     if report is None:  # stock Lightning saves nothing, so it is helped that far, and has to fail at the resume

@@ -1,10 +1,10 @@
 """Which checkpoint a call continues from, if the user names none. Rank 0 decides."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..snapshot.stored import Header
+from ..stopping.console import warn
 from .catalog import OUR_NAME, REQUEUE_NAME, Catalog, File, SavedRun
 from .identity import Identity, differences, has_same_command
 from .slurm import Job
@@ -138,7 +138,7 @@ class Chooser:
             reasons = "; ".join(f"{path}: {reason}" for path, _, reason in damaged)
             raise AllDamaged(f"There is no whole checkpoint to continue from ({reasons}). Remove these to start anew.")
         for path, _, reason in damaged:
-            warnings.warn(f"Passing over {path}, which is damaged: {reason}.", stacklevel=1)
+            warn(f"Passing over {path}, which is damaged: {reason}.")
         if damaged and choice.path is None and not has_whole_files:
             whole = [
                 file for file in self.catalog.files if file.header is None and file.shelf.is_named and file.step >= 0

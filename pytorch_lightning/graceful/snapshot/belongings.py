@@ -4,28 +4,36 @@ Restoring too much is worse than restoring nothing. A flag can stand for a file 
 text is often a temporary path, and a number can come from a clock. Those are left alone, and compared later.
 """
 
-import os
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from copy import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
+from contextlib import suppress
 from functools import reduce
+from itertools import islice
 from typing import Literal, NamedTuple, cast
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
 from ..torch_internals.objects import version_of
-from . import fingerprints, generators
-from .values import CONTAINERS, Unstorable, dumps, is_dense, loads
-from .walk import MISSING, Found, Path, Scope, Slot, assign, child, is_plain, is_unfinished_iterator, name_of, walk
+from . import clocks, generators
+from .attribute_values import Seen, copied, if_small, is_flag, overwrite, signature
+from .values import CONTAINERS, Unstorable, dumps, loads
+from .walk import (
+    MAX_PARTS,
+    MISSING,
+    Found,
+    Path,
+    Scope,
+    Slot,
+    assign,
+    child,
+    is_plain,
+    is_unfinished_iterator,
+    name_of,
+    type_is,
+    walk,
+)
 
 MAX_DATA_BYTES = 1_000_000
-_MAX_COPIED_ITEMS = 200_000
-_SMALL_BYTES = 256
-_IMPORTED_AT = (time.time(), time.monotonic())
-_YEAR = 365 * 86400
 
 Kind = Literal["global", "generator", "number", "value", "mutated", "flag", "clock", "object", "lost", "note", "rewind"]
 Entry = tuple[Kind, object]
@@ -35,17 +43,11 @@ _RESTORED = ("number", "value", "mutated")
 _NUMBERS = (int, float)
 
 
-class Seen(NamedTuple):
-    slot: Slot
-    value: object
-    """A copy, as far as that is cheap."""
-    version: int
-
-
 class Original(NamedTuple):
     signature: object
     identity: int
     small_value: object
+    length: int
 
 
 class View(NamedTuple):
@@ -55,6 +57,8 @@ class View(NamedTuple):
     attributes: dict[Path, Seen]
     probed: list[Path]
     notes: Changes
+    clocks: dict[Path, bool]
+    """The numbers that come from a clock, each with whether that is certain."""
 
 
 def global_entries() -> Changes:
@@ -71,6 +75,9 @@ class Belongings:
         self._found = Found()
         self._numbers: list[tuple[Slot, object]] = []
         self._watched: Changes = {}
+        self._looked_at = clocks.now()
+        self._last_numbers: dict[Path, float] | None = None
+        self._clocks: dict[Path, bool] = {}
 
     # Saving
 
@@ -79,20 +86,33 @@ class Belongings:
             found = self._found = walk(self._roots(), self._scope())
             seen = {slot.path: Seen(slot, copied(slot.value), version_of(slot.value)) for slot in found.attributes}
             notes: Changes = dict.fromkeys(found.unseen[:1], ("note", "is past the bounds of the search"))
-            view = View(self._generator_states(), seen, found.probed, notes)
+            states = self._generator_states()
         except Exception as error:
             self._found = Found()
-            return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()})
-        restorable = (slot for slot in found.attributes if slot.role != "elsewhere" and type(slot.value) in _NUMBERS)
-        self._numbers = [(slot, self._original(slot.path).signature) for slot in restorable][:256]
-        return view
+            return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()}, {})
+        numbers = [slot for slot in found.attributes if type(slot.value) in _NUMBERS]
+        self._note_clocks({slot.path: cast("float", slot.value) for slot in numbers})
+        restorable = (slot for slot in numbers if slot.role != "elsewhere" and slot.path not in self._clocks)
+        self._numbers = [(slot, self._original(slot.path).signature) for slot in islice(restorable, 256)]
+        return View(states, seen, found.probed, notes, dict(self._clocks))
+
+    def _note_clocks(self, numbers: dict[Path, float]) -> None:
+        earliest, self._looked_at = self._looked_at, clocks.now()
+        before, self._last_numbers = numbers if self._last_numbers is None else self._last_numbers, numbers
+        for path, number in numbers.items() - before.items():
+            self._clocks.pop(path, None)
+            if clocks.is_of_this_process(number, earliest, self._looked_at):
+                self._clocks[path] = True
+            elif path not in before and clocks.may_be_deadline(number, earliest):
+                self._clocks[path] = False
 
     def glance(self) -> Changes:
         """Only the generators and the changed numbers among what was last looked at. Cheap enough for each batch."""
         changes = self._generator_states()
         for slot, original in self._numbers:
             value = child(slot.owner, slot.path[-1])
-            if type(value) in _NUMBERS and value != original and not _is_of_this_process(value):
+            is_changed = type(value) in _NUMBERS and value != original
+            if is_changed and not clocks.is_of_this_process(cast("float", value), self._looked_at, clocks.now()):
                 changes[slot.path] = ("number", value)
         return changes
 
@@ -107,27 +127,33 @@ class Belongings:
         view = self.look()
         before, after = (each.attributes for each in earlier or (view, view))
         self.baseline = {
-            path: Original(signature(seen), id(seen.slot.value), _if_small(seen.value))
+            path: Original(signature(seen), id(seen.slot.value), if_small(seen.value), _length(seen.value))
             for path, seen in view.attributes.items()
             if earlier is None or path not in after or _is_same(after[path], before.get(path))
         }
 
     def _original(self, path: Path) -> Original:
-        return self.baseline.get(path, Original(MISSING, 0, MISSING))
+        return self.baseline.get(path, Original(MISSING, 0, MISSING, -1))
 
     def changes(self, view: View, limit: float, now: View | None = None, library_limit: float = 0) -> Changes:
         """With ``now``, also what a ``state_dict`` saves, where that has changed since the view.
 
         ``library_limit`` is for modules such as metrics, which keep no caches.
         """
-        changes = view.generators | view.notes
+        changes, whole = view.generators | view.notes, set[Path]()
         for path, seen in view.attributes.items():
-            slot_limit = max(limit, library_limit) if seen.slot.role == "library" else limit
-            if seen.slot.role != "elsewhere":
-                if signature(seen) != self._original(path).signature and (entry := self._entry(seen, slot_limit)):
-                    changes[path] = entry
-            elif now is not None and path in now.attributes and not _is_same(seen, now.attributes[path]):
-                changes[path] = ("rewind", (signature(now.attributes[path]), self._entry(seen, limit)))
+            entry: Entry | None = None
+            if _is_inside(path, whole):
+                continue
+            if seen.slot.role == "elsewhere":
+                if now is not None and path in now.attributes and not _is_same(seen, now.attributes[path]):
+                    entry = "rewind", (signature(now.attributes[path]), self._entry(seen, limit))
+            elif signature(seen) != self._original(path).signature:
+                own_limit = max(limit, library_limit) if seen.slot.role == "library" else limit
+                entry = ("clock", view.clocks[path]) if path in view.clocks else self._entry(seen, own_limit)
+            if entry is not None:
+                changes[path] = entry
+                whole |= {path} if type(seen.value) in CONTAINERS else set()
         for path in view.probed:
             if any(other[: len(path)] == path and other != path for other in changes):
                 changes[(*path, "…")] = ("note", "has too many parts to follow them all")
@@ -135,22 +161,23 @@ class Belongings:
 
     def _entry(self, seen: Seen, limit: float) -> Entry | None:
         slot, value = seen.slot, seen.value
-        if value is None or _is_flag(value):
-            return (
-                ("flag", signature(seen)) if slot.role == "own" else ("value", dumps(None)) if value is None else None
-            )
+        if slot.role == "own" and (value is None or is_flag(value)):
+            return "flag", signature(seen)
+        if is_flag(value):
+            return None
         if type(value) in _NUMBERS:
-            return ("clock", None) if _is_of_this_process(value) else ("number", value)
+            return "number", value
         if type(value) not in CONTAINERS and not is_plain(value):
             return "object", (signature(seen), slot.role == "own")
         # What is computed from parameters, as by weight normalization, is computed again.
-        is_derived = isinstance(value, torch.Tensor) and cast("torch.Tensor", slot.value).requires_grad
+        is_derived = type(value) is torch.Tensor and cast("torch.Tensor", slot.value).requires_grad
         try:
             if is_derived and slot.role != "own":
                 return None
             data = dumps(value, min(limit, MAX_DATA_BYTES) if slot.is_data else limit)
         except Unstorable as reason:
-            return None if is_derived else ("lost", (signature(seen), str(reason)))
+            is_needed = not (is_derived or _is_followed_by_item(value, self._original(slot.path)))
+            return ("lost", (signature(seen), str(reason))) if is_needed else None
         return "mutated" if id(slot.value) == self._original(slot.path).identity else "value", data
 
     def contents(self) -> dict[Path, object]:
@@ -171,14 +198,15 @@ class Belongings:
         now = self.look().attributes
         changes = dict(_with_rewinds(changes, now))
         left_alone = self._incomplete_owners(changes, now, notes)
-        if self.is_complete:
-            for path, seen in now.items():
-                original = self._original(path)
-                is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
-                if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
+        for path, seen in now.items() if self.is_complete else ():
+            original = self._original(path)
+            is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
+            if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
+                with suppress(TypeError):  # an item of a tuple
                     self._put(path, copied(original.small_value), id(seen.slot.value) == original.identity)
         self.apply({path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}, notes)
         self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
+        self._last_numbers = None  # what was restored is no clock's
         self.look()
         return left_alone
 
@@ -210,7 +238,7 @@ class Belongings:
                 elif kind in _RESTORED:
                     self._put(path, state if kind == "number" else loads(cast("bytes", state)), kind == "mutated")
             except Exception as error:
-                is_gone = self._value_at(path[:-1]) in (MISSING, None)
+                is_gone = any(self._value_at(path[:-1]) is nothing for nothing in (MISSING, None))
                 notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
 
     def _put_generator(self, path: Path, kind: str, state: object) -> None:
@@ -221,7 +249,7 @@ class Belongings:
     def _put(self, path: Path, value: object, in_place: bool) -> None:
         """In place where training changed it in place, since others may refer to the same object."""
         current = self._value_at(path)
-        if not (in_place and type(current) is type(value) and _overwrite(current, value)):
+        if not (in_place and type(current) is type(value) and overwrite(current, value)):
             assign(self._value_at(path[:-1]), path[-1], value)
 
     def _value_at(self, path: Path) -> object:
@@ -232,17 +260,29 @@ class Belongings:
         now, watched, self._watched = self.look().attributes if self._watched else {}, self._watched, {}
         for path, (kind, detail) in watched.items():
             seen = now.get(path)
-            if kind == "clock":  # or a sum that only happened to look like one
+            if kind == "clock":  # or a number that only happened to look like one
                 is_moving = seen is not None and signature(seen) != self._original(path).signature
-                if (
-                    seen is not None
-                    and is_moving
-                    and type(seen.value) in _NUMBERS
-                    and not _is_of_this_process(seen.value)
-                ):
+                if path not in self._clocks and (is_moving or not detail):
                     yield f"{name_of(path)} was taken for a time, and left as it was"
             elif _differs(seen, detail if kind == "flag" else cast("tuple[object, bool]", detail)[0]):
                 yield f"{name_of(path)} was changed by training, and is not what it was"
+
+
+def _is_inside(path: Path, others: Collection[Path]) -> bool:
+    return any(path[:length] in others for length in range(2, len(path)))
+
+
+def _is_followed_by_item(value: object, original: Original) -> bool:
+    """A container that holds objects is walked, so that each of its items is an attribute of its own."""
+    if is_plain(value) or _length(value) > MAX_PARTS:
+        return False
+    if type_is(value, dict):
+        return all(type(key) in (str, int) for key in value) and original.length >= 0
+    return type(value) in (list, tuple) and _length(value) == original.length
+
+
+def _length(value: object) -> int:
+    return len(cast("Sized", value)) if type(value) in CONTAINERS else -1
 
 
 def _with_rewinds(changes: Changes, now: dict[Path, Seen]) -> Iterator[tuple[Path, Entry]]:
@@ -264,84 +304,9 @@ def _is_to_watch(entry: Entry, seen: Seen | None) -> bool:
     return kind == "clock" or (kind == "flag" and _differs(seen, detail))
 
 
-def signature(seen: Seen) -> object:
-    value = seen.value
-    if value is None or type(value) in (bool, int):
-        return value
-    if type(value) is float:
-        return "nan" if value != value else value
-    if type(value) is str:
-        return value[:256]
-    return (fingerprints.of_attribute(value), seen.version) if is_plain(value) else fingerprints.of_attribute(value)
-
-
 def _is_same(seen: Seen, other: Seen | None) -> bool:
     return other is not None and signature(seen) == signature(other)
 
 
 def _differs(seen: Seen | None, expected: object) -> bool:
     return (None if seen is None else signature(seen)) != expected
-
-
-def _is_flag(value: object) -> bool:
-    items = value.values() if type(value) is dict and 0 < len(value) <= 16 else [value]
-    return all(issubclass(type(item), bool | str | bytes) for item in items)
-
-
-def _is_of_this_process(number: object) -> bool:
-    """A process id, a reading of a clock, or a deadline. A count can be near the date, but hardly within the run."""
-    if number == os.getpid() > 1000:
-        return True
-    assert isinstance(number, int | float)
-    (began, began_monotonic), now, monotonic = _IMPORTED_AT, time.time(), time.monotonic()
-    if isinstance(number, int):
-        spans = [(began, now, 1), (began, now, 1e3), (began, now, 1e9), (began_monotonic, monotonic, 1e9)]
-        return any(start - 1 <= number / unit <= end for start, end, unit in spans)
-    return abs(number - now) < _YEAR or (began_monotonic <= number <= monotonic and not number.is_integer())
-
-
-def copied(value: object, depth: int = 3) -> object:
-    """Tensors in a list are not copied: a list grows, but what is in it hardly ever changes."""
-    kind = type(value)
-    if kind in CONTAINERS:
-        assert isinstance(value, dict | list | tuple | deque | set | frozenset)
-        result = copy(value) if len(value) <= _MAX_COPIED_ITEMS else value
-        if depth and len(value) <= 256 and isinstance(result, dict | list):
-            for key, item in list(result.items() if isinstance(result, dict) else enumerate(result)):
-                if isinstance(result, dict) or type(item) in CONTAINERS or len(result) <= 16:
-                    result[key] = copied(item, depth - 1)
-        return result
-    if kind is torch.Tensor or kind is np.ndarray:
-        assert isinstance(value, torch.Tensor | np.ndarray)
-        if isinstance(value, np.ndarray):
-            return value.copy() if value.nbytes <= MAX_DATA_BYTES else value
-        return value.detach().clone() if is_dense(value) and value.nbytes <= MAX_DATA_BYTES else value
-    return value
-
-
-def _if_small(value: object) -> object:
-    if type(value) in _NUMBERS and not _is_of_this_process(value):
-        return value
-    if isinstance(value, torch.Tensor | np.ndarray) and is_plain(value):
-        return value if (isinstance(value, np.ndarray) or is_dense(value)) and value.nbytes <= _SMALL_BYTES else MISSING
-    return value if type(value) is list and len(value) <= 256 and is_plain(value) else MISSING
-
-
-def _overwrite(current: object, value: object) -> bool:
-    if isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
-        if (current.shape, current.dtype) != (value.shape, value.dtype):
-            return False
-        current.detach().copy_(value)
-    elif isinstance(current, np.ndarray) and isinstance(value, np.ndarray):
-        if (current.shape, current.dtype) != (value.shape, value.dtype):
-            return False
-        current[...] = value
-    elif isinstance(current, list | deque) and isinstance(value, list | deque):
-        current.clear()
-        current.extend(value)
-    elif isinstance(current, dict | set) and isinstance(value, dict | set):
-        current.clear()
-        current.update(value)
-    else:
-        return False
-    return True

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from .belongings import Belongings, Seen, copied, signature
+from .attribute_values import Seen, copied, signature
+from .belongings import Belongings
 from .walk import MISSING, Path, Slot, assign
 
 

@@ -1,6 +1,6 @@
 """What one rank is at one place, as a value."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from .part import Frozen, Part, Place, Saving, noting_errors
@@ -25,17 +25,18 @@ class Snapshot:
 class Bookmark:
     """A snapshot that is not written out yet, and mostly never will be."""
 
-    def __init__(self, parts: Mapping[str, Part], place: Place) -> None:
-        self.place = place
+    def __init__(self, parts: Mapping[str, Part], place: Place, at_risk: Collection[str]) -> None:
+        """Only the parts ``at_risk`` can change before it is written out."""
+        self.place, self._parts = place, parts
         self._notes: list[str] = []
         self._frozen: dict[str, Frozen] = {}
-        for name, part in parts.items():
+        for name in at_risk:
             with noting_errors(f"the {name} could not be saved", self._notes):
-                self._frozen[name] = part.freeze(place)
+                self._frozen[name] = parts[name].freeze(place)
 
     def snapshot(self, saving: Saving) -> Snapshot:
         states = {}
-        for name, finish in self._frozen.items():
+        for name, part in self._parts.items():
             with noting_errors(f"the {name} could not be saved", saving.notes):
-                states[name] = finish(saving)
+                states[name] = (self._frozen.get(name) or part.freeze(self.place))(saving)
         return Snapshot(self.place, states, self._notes + saving.notes, saving.saver)

@@ -76,10 +76,14 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> object:  # type: ignore[override]
         """Asked about all but the simplest built-in types."""
         kind = type(value)
-        if isinstance(value, torch.Tensor) and is_dense(value):
+        if is_dense(value) and isinstance(value, torch.Tensor):
             self.file.expect(value.nbytes)
             return tensor, (tensor_bytes(value), str(value.dtype), tuple(value.shape), value.device.type)
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+        if (
+            issubclass(kind, np.ndarray | np.generic)
+            and isinstance(value, np.ndarray | np.generic)
+            and value.dtype.kind in "biufcSUmM"
+        ):
             self.file.expect(value.nbytes)
             return array, (value.tobytes(), value.dtype.str, value.shape if isinstance(value, np.ndarray) else None)
         if kind in CONTAINERS or kind is complex or any(value is known for known in _CALLABLES.values()):

@@ -164,7 +164,7 @@ def _has_parts(kind: type) -> bool:
 
 def is_plain(value: object, depth: int = 4) -> bool:
     """Whether it holds only numbers, text and arrays, as far as its first items show."""
-    if isinstance(value, dict | list | tuple | deque | set | frozenset) and type(value) in CONTAINERS:
+    if type(value) in CONTAINERS and isinstance(value, dict | list | tuple | deque | set | frozenset):
         count = MAX_PARTS if len(value) <= MAX_PARTS and depth == 4 else _PROBED_PARTS
         items = islice(value.values() if isinstance(value, dict) else value, count)
         return depth == 0 or all(is_plain(item, depth - 1) for item in items)

@@ -51,7 +51,10 @@ class Follower:
     @contextmanager
     def before(self, place: Place) -> Iterator[None]:
         """An exception leaves the bookmark where it is."""
-        self._bookmark = Bookmark(self.parts.all, place)
+        # Epochs can be as short as a step, so their start must cost next to nothing.
+        at_risk = {"epoch": ["loops"], "loaders": ["data", "random generators"]}.get(place, list(self.parts.all))
+        is_reloading = place == "epoch" and self._run.host.epochs_between_reloads
+        self._bookmark = Bookmark(self.parts.all, place, self.parts.all if is_reloading else at_risk)
         yield
         self._bookmark = None
 
@@ -94,7 +97,11 @@ class Follower:
         """This rank's snapshot, for a checkpoint that Lightning has just put together."""
         place = self.place(hook)
         is_cut_short = self._bookmark is not None and self._bookmark.place == place
-        bookmark = self._bookmark if is_cut_short and self._bookmark else Bookmark(self.parts.all, place)
+        bookmark = (
+            self._bookmark
+            if is_cut_short and self._bookmark
+            else Bookmark(self.parts.all, place, ["random generators"])
+        )
         allowance = max(_ORDINARY_BYTES, _size(checkpoint["state_dict"]) / 110 / self._trainer.world_size)
         states = self._loader_states(checkpoint)
         saving = replace(saving, loader_states=states, has_loader_states=bool(states) and self._trainer.is_global_zero)

@@ -1,7 +1,6 @@
 """Finds the checkpoint that a ``fit`` goes on from, and decides whose resume it gets: ours or Lightning's."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -13,17 +12,21 @@ from ..checkpoints.choice import AllDamaged, Choice, Chooser, Request
 from ..checkpoints.keeper import RunKeeper
 from ..snapshot import stored
 from ..snapshot.stored import Header
-from ..stopping.console import announce
+from ..stopping.console import announce, warn
 from .loggers import continue_logs
 from .resume import Resume
 
+_MOST_REASONS = 8
+
 
 def warn_inexact(path: object, reasons: list[str]) -> None:
-    because = "; ".join(dict.fromkeys(reasons))
-    warnings.warn(
-        f"The resume from {path} is not exact: {because}. Training goes on. Keep such state in a `state_dict`, or see"
-        " docs/resume.md of lightning-graceful.",
-        stacklevel=1,
+    unique = list(dict.fromkeys(reasons))
+    because = "; ".join(unique[:_MOST_REASONS]) + (
+        f"; and {len(unique) - _MOST_REASONS} more" * (len(unique) > _MOST_REASONS)
+    )
+    warn(
+        f"The resume from {path} is not exact: {because}. Training goes on. To make it exact, keep such state in a"
+        " `state_dict`, seed the data, and resume with the settings that the run had."
     )
 
 

@@ -1,7 +1,6 @@
 """Steers one Trainer call through loading, resuming and saving. ``resume_patches`` says what each method wraps."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, TypeVar
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..checkpoints.autosave import Schedule
 from ..checkpoints.keeper import RunKeeper
 from ..snapshot.part import Place, Saving, noting_errors
+from ..stopping.console import warn
 from ..stopping.report import NamedStep
 from ..stopping.run import Run
 from .fit_parts import is_time_up, timers
@@ -208,7 +208,7 @@ class Steering:
                 try:
                     keeper.save_and_say("stop")
                 except Exception as error:
-                    warnings.warn(f"No stop checkpoint was saved at the time limit: {error}", stacklevel=1)
+                    warn(f"No stop checkpoint was saved at the time limit: {error}")
             keeper.is_late = True
 
     def run_evaluation(self, original: Callable[[], T]) -> T:

@@ -211,9 +211,9 @@ def test_max_time_drops_nothing_and_keeps_the_best_file():
         make_trainer(*callbacks, saver).fit(model, loader(shuffle=True), loader(), ckpt_path="last")
         return weights(model), model.trainer.global_step, Path(saver.best_model_path).exists()
 
-    timer = Timer(timedelta(hours=1))
+    timer, clock = Timer(timedelta(hours=1)), Spy()
     timer.time_elapsed = lambda stage="train": 3600 * (clock.calls["on_train_batch_end"] >= 6)
-    assert run("timed", clock := Spy(), timer)[1] == 6 and Path("timed/interrupted-epoch=1-step=6.ckpt").exists()
+    assert run("timed", clock, timer)[1] == 6 and Path("timed/interrupted-epoch=1-step=6.ckpt").exists()
     assert run("timed") == run("whole")
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TypedDict
 
 from ..stopping.console import is_notebook_kernel
@@ -73,4 +74,6 @@ def _text(value: object) -> str:
         return str(sorted(map(_text, value)))
     if isinstance(value, list | tuple):
         return str([_text(item) for item in value[:1000]])
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+    with suppress(Exception):
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+    return type(value).__qualname__

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypedDict
+from typing import Literal, Protocol, TypedDict, runtime_checkable
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -24,13 +24,14 @@ WORKERS_LOST = "the state of a loader's workers could not be saved"
 _MOST_MARKS = 100
 
 
+@runtime_checkable
 class Stateful(Protocol):
     def state_dict(self) -> object: ...
     def load_state_dict(self, state: object) -> None: ...
 
 
 def kind_of(loader: object) -> Kind:
-    if hasattr(type(loader), "state_dict") and hasattr(type(loader), "load_state_dict"):
+    if isinstance(loader, Stateful):
         return "stateful"
     return "indexed" if loader_iterators.is_plain_loader(loader) and not is_stream(loader) else "replayed"
 

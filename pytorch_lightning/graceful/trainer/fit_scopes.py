@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def model_roots(trainer: "Trainer") -> dict[str, object]:
     roots: dict[str, object] = {"model": trainer.lightning_module}
-    for each in (*filter(None, [getattr(trainer, "datamodule", None)]), *trainer.callbacks):  # type: ignore[attr-defined]
+    datamodule = getattr(trainer, "datamodule", None)
+    for each in [datamodule] * (datamodule is not None) + trainer.callbacks:  # type: ignore[attr-defined]
         name = type(each).__name__
         roots[name if name not in roots else f"{name}#{sum(other.startswith(name) for other in roots) + 1}"] = each
     return roots

@@ -54,8 +54,10 @@ class Loading:
         if trainer.is_global_zero and (request == "last" or not trainer.global_step):
             try:
                 outcome = self.choose(request)
-            except Exception as error:
+            except OSError as error:  # starting from nothing instead could waste days
                 outcome = error if request != "none" or isinstance(error, AllDamaged) else outcome
+            except Exception as error:
+                warn(f"lightning-graceful could not look for an unfinished run, and leaves it to Lightning: {error!r}")
         outcome = trainer.strategy.broadcast(outcome)
         if isinstance(outcome, Exception):
             raise outcome

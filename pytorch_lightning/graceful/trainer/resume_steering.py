@@ -265,5 +265,8 @@ class Steering:
         request = Saving(
             True, False, is_regular, settings.worker_timeout, path, saver, notes=[] if is_regular else [why]
         )
-        self.keeper.add_snapshot(checkpoint, "ordinary" if self._saver is not None else "hook", request, hook)
+        try:
+            self.keeper.add_snapshot(checkpoint, "ordinary" if self._saver is not None else "hook", request, hook)
+        except Exception as error:
+            warn(f"A resume from {path} is not exact: the run's state could not be added to it ({error!r}).")
         return checkpoint

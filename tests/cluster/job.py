@@ -6,9 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-import pytorch_lightning as pl
+from support.quick_import import quick_import
 
-from support.training import Model, loader, make_trainer, weights
+quick_import("pytorch_lightning", "torch._dynamo")
+
+import pytorch_lightning as pl  # noqa: E402
+
+from support.training import Model, loader, make_trainer, weights  # noqa: E402
 
 
 class Pausing(pl.Callback):

@@ -26,7 +26,10 @@ class FSDPOnCpu(FSDPStrategy):
     """Lightning refuses a CPU only to the class itself."""
 
     def _setup_model(self, model):
-        return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        layers = fsdp.wrap.ModuleWrapPolicy({torch.nn.Linear})
+        return fsdp.FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), use_orig_params=True, auto_wrap_policy=layers
+        )
 
 
 class DeepSpeedOnCpu(DeepSpeedStrategy):

@@ -1,5 +1,6 @@
 """`make test-sharded` runs all of these, and `make test` one."""
 
+import io
 import os
 import shutil
 import signal
@@ -95,9 +96,14 @@ def test_an_autosave_is_exact(strategy):
 
 
 def die_in_next_save():
-    """Rank 1, once it has written its shard and before the others know."""
-    save = torch.save
-    torch.save = lambda *args, **kwargs: (save(*args, **kwargs), signal_self(signal.SIGKILL))
+    """Rank 1, once it has begun to write its shard."""
+
+    def save_and_die(value, file, *args, **kwargs):
+        save(value, file, *args, **kwargs)
+        if not isinstance(file, io.BytesIO):
+            signal_self(signal.SIGKILL)
+
+    save, torch.save = torch.save, save_and_die
 
 
 @pytest.mark.sharded
@@ -107,6 +113,7 @@ def test_a_save_that_is_cut_short_is_not_chosen_and_blocks_nothing(strategy, nam
     saver = EVERY_STEP if name == "last" else {"every_n_train_steps": 1}
     plan = Plan(strategy, ("on_before_backward", 5, die_in_next_save), saver=saver)
     kill(plan)
+    assert list(Path("saved").glob(".*.partial" if name == "last" else "epoch=0-step=5.ckpt"))
     life = assert_goes_on_exactly(plan)
     assert life.losses[0][0] == 4 and len(life.warned) == (name == "new")
     assert not list(Path("saved").glob(".*.partial"))

@@ -127,7 +127,10 @@ class Steering:
         keeper.batches_at_start = -1 if self._resume is not None else self.follower.batches
         self._autosave = keeper.start_autosave()
         self.watches_batches = self._autosave is not None
-        original()
+        try:
+            original()
+        finally:  # the first step may also be the last
+            self._warn_late(self.follower.parts.gradients.late_notes)
         keeper.has_ended = True
         if self.follower.has_done_all or not (
             self._trainer.should_stop and is_time_up(self._trainer, self._run.lightning)

@@ -4,19 +4,22 @@ import os
 import signal
 import subprocess
 import traceback
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure, last_report
 from lightning_graceful.stopping import run as run_module
 from lightning_graceful.stopping.run import current_run
+from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from support.jobs import output, own_group, signal_group, signal_self, wait_for
-from support.training import At, Model, Rows, Spy, loader, make_trainer, raiser
+from support.training import At, Model, Rows, Spy, loader, make_trainer, raiser, weights
 
 pytestmark = pytest.mark.short
 TWO_RANKS = {"strategy": "ddp_fork", "devices": 2}
@@ -88,7 +91,7 @@ class Unreadable(Rows):
         self.action = action
 
     def __getitem__(self, index):
-        if index == 17 and os.environ.get("LOCAL_RANK", "0") == "0":
+        if index == 17 and self.action and os.environ.get("LOCAL_RANK", "0") == "0":
             self.action()
             raise OSError("unreadable")
         return super().__getitem__(index)
@@ -99,6 +102,27 @@ def test_without_a_stop_an_error_in_fetching_stays_an_error():
     with pytest.raises(OSError, match="unreadable"):
         trainer.fit(Model(), DataLoader(Unreadable(bool), 4))
     assert last_report(trainer).checkpoint is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_batch_that_was_lost_is_fetched_again(workers):
+    def stop():
+        wait_for(Path("trained-0").exists)
+        signal_group(signal.SIGTERM)
+
+    def fit(rows, ckpt_path=None):
+        pl.seed_everything(0)
+        model, rows.noisy = NotesLastBatch(), True
+        make_trainer(ModelCheckpoint("saved")).fit(model, DataLoader(rows, 4, num_workers=workers), ckpt_path=ckpt_path)
+        return weights(model)
+
+    with pytest.raises(SIGTERMException):
+        fit(Unreadable(stop))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        resumed = fit(Unreadable(None), "last")
+    is_announced = any("not exact" in str(warning.message) for warning in warned)
+    assert resumed == fit(Unreadable(None)) or (is_announced and not workers)
 
 
 def test_ranks_of_which_only_one_has_lost_its_batch_stop_unsaved():

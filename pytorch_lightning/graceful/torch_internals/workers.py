@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 Pool: TypeAlias = "_MultiProcessingDataLoaderIter"
 WorkerInit = Callable[[int], None]
 
-# Places in the argument list of `_worker_loop`. From torch 2.14 on, the dataset comes in a list.
-DATASET, RESULT_QUEUE, INIT_FN = 1, 3, 9
+INIT_FN = 9  # its place in the argument list of `_worker_loop`
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 
 BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 OLDEST, NEWEST = (2, 4), (2, 6)
 
@@ -28,14 +28,14 @@ class Namespace:
     def release(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
-    def get(self, path: str) -> Any:
+    def get(self, path: str) -> object:
         """Look up ``module:attribute``. A module starts with ``.`` (Lightning), ``fabric.``, or its full name."""
         module, _, attributes = path.partition(":")
         if module.startswith("."):
             module = self.name + module
         elif module.startswith("fabric."):
             module = self.fabric_name + module.removeprefix("fabric")
-        found = import_module(module)
+        found: object = import_module(module)
         for attribute in filter(None, attributes.split(".")):
             found = getattr(found, attribute)
         return found

@@ -1,4 +1,4 @@
-"""Stops ``train.py`` with a real SIGINT to its process group and resumes it, without the patch and with it."""
+"""Ends ``train.py`` with a real Ctrl+C and a real ``kill -9``, and runs it again, without the package and with it."""
 
 import os
 import re
@@ -13,7 +13,7 @@ TRAIN = Path(__file__).with_name("train.py")
 WATCHDOG_SECONDS = 120
 
 
-def train(directory: Path, is_patched: bool, is_stopped: bool = False) -> tuple[int, str]:
+def train(directory: Path, is_patched: bool, signum: int | None = None) -> tuple[int, str]:
     with tempfile.TemporaryFile("w+") as log:
         job = subprocess.Popen(
             [sys.executable, TRAIN, directory],
@@ -25,10 +25,10 @@ def train(directory: Path, is_patched: bool, is_stopped: bool = False) -> tuple[
         )
         try:
             deadline = time.monotonic() + WATCHDOG_SECONDS
-            while is_stopped and job.poll() is None and time.monotonic() < deadline:
+            while signum and job.poll() is None and time.monotonic() < deadline:
                 if (directory / "last.ckpt").exists():
                     time.sleep(0.4)  # into the second epoch
-                    send(job, signal.SIGINT)
+                    send(job, signum)
                     break
                 time.sleep(0.01)
             job.wait(WATCHDOG_SECONDS)
@@ -48,8 +48,8 @@ def find(pattern: str, text: str, otherwise: str = "no") -> str:
     return match[1] if match else otherwise
 
 
-def stop_and_resume(directory: Path, is_patched: bool, expected: str) -> dict[str, str]:
-    status, stopped = train(directory, is_patched, is_stopped=True)
+def stop_and_resume(directory: Path, is_patched: bool, signum: int, expected: str) -> dict[str, str]:
+    status, stopped = train(directory, is_patched, signum)
     _, resumed = train(directory, is_patched)
     weights = find(r"weights (\w{8})$", resumed, "none")
     return {
@@ -62,17 +62,23 @@ def stop_and_resume(directory: Path, is_patched: bool, expected: str) -> dict[st
 
 
 def main() -> int:
+    is_equal = True
     with tempfile.TemporaryDirectory() as scratch:
-        print("Training once undisturbed, then stopping and resuming with stock Lightning and with the patch...")
+        print("Training with stock Lightning, undisturbed...", flush=True)
         status, whole = train(Path(scratch, "whole"), is_patched=False)
         if status:
             sys.exit(whole)
         expected = find(r"weights (\w{8})$", whole)
-        stock, patched = (stop_and_resume(Path(scratch, str(on)), on, expected) for on in (False, True))
-    print(f"\nA stock run that nobody stops ends with weights {expected}. After Ctrl+C:\n")
-    for row in [("", "stock", "lightning-graceful"), *((name, stock[name], patched[name]) for name in stock)]:
-        print("{:20}{:24}{}".format(*row))
-    return "equal" not in patched["final weights"]
+        print(f"It ends with weights {expected}.")
+        for title, signum in {"Ctrl+C": signal.SIGINT, "kill -9": signal.SIGKILL}.items():
+            print(f"\n{title} in the second epoch, then the same command again:\n", flush=True)
+            stock, patched = (
+                stop_and_resume(Path(scratch, f"{signum}-{on}"), on, signum, expected) for on in (False, True)
+            )
+            for row in [("", "stock", "lightning-graceful"), *((name, stock[name], patched[name]) for name in stock)]:
+                print("{:20}{:24}{}".format(*row))
+            is_equal &= "equal" in patched["final weights"]
+    return not is_equal
 
 
 if __name__ == "__main__":

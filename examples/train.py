@@ -1,4 +1,4 @@
-"""An ordinary Lightning script. Press Ctrl+C at any moment, then run it again to resume.
+"""An ordinary Lightning script. Press Ctrl+C or kill it at any moment, then run it again to resume.
 
 Usage: train.py [DIRECTORY]
 """

@@ -1,0 +1,40 @@
+"""A run is killed at each place in turn, and the same command has to end as if it never was."""
+
+from dataclasses import replace
+
+import pytest
+
+from support.cases import Case
+from support.reruns import assert_exact, undisturbed
+
+SHORT = Case(loaders=[("shuffled", 6)], trainer={"max_epochs": 2, "limit_val_batches": 1, "num_sanity_val_steps": 0})
+CASES = {
+    "by steps": replace(SHORT, checkpoint={"every_n_train_steps": 2, "save_last": True}),
+    "autosave": replace(SHORT, checkpoint=None, auto_resume=True, autosave=True),
+    "by epochs": replace(SHORT, auto_resume=True, habits=["collects", "decays"]),
+    "top two": replace(
+        SHORT,
+        trainer=SHORT.trainer | {"val_check_interval": 1},
+        checkpoint={"dirpath": "saved", "monitor": "val_loss", "save_top_k": 2, "save_last": True},
+    ),
+    "two ranks": replace(SHORT, loaders=[("shuffled", 12)], ranks=2, auto_resume=True, autosave=True),
+}
+IN_CI = [("by steps", "kill"), ("by steps", "kill at file"), ("autosave", "kill"), ("by epochs", "kill in write")]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        pytest.param(name, kind, marks=[] if (name, kind) in IN_CI else pytest.mark.heavy)
+        for name in CASES
+        for kind in ("kill", "error", "kill at file", "kill in write")
+    ],
+)
+def test_killed_in_every_hook_and_at_every_change_to_a_file(name, kind):
+    case = CASES[name]
+    stock, whole = undisturbed(case, is_stock=True), undisturbed(case)
+    places, rank = (whole.hooks, case.ranks - 1) if kind in ("kill", "error") else (whole.changes, 0)
+    resumed_from = set()
+    for nth in range(1, places + 1):
+        resumed_from.update(step for (step,) in assert_exact(case, [(kind, nth, rank)], stock).entries("start"))
+    assert len(resumed_from) > 1

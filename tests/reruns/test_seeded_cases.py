@@ -1,0 +1,15 @@
+"""A few of the trials that ``make configurations`` and ``make soak`` run by the hundred."""
+
+import pytest
+
+from support.reruns import configuration_trial, crash_trial
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.short), *range(1, 10)])
+def test_stock_undisturbed_and_resumed_runs_agree(seed):
+    assert configuration_trial(seed) == "exact"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_several_crashes_in_a_row(seed):
+    assert crash_trial(seed) == "exact"

@@ -100,5 +100,5 @@ def test_a_resume_is_exact_or_warns_and_runs_every_step(root, name, workers, end
     batches = before[: len(before) - lost] + after
     assert [batch[:2] for batch in batches] == [batch[:2] for batch in expected]
     if not (warned and name in MAY_WARN):
-        assert not warned
+        assert not warned, "; ".join(text for (text,) in warned)
         assert batches == expected

@@ -16,7 +16,7 @@ def rescaled(used: int, first: tuple[FollowedLoader, LoaderState], world_size_be
 
 
 def approximate(saved: LoaderState, loader: FollowedLoader, used: int, is_same_data: bool) -> LoaderState:
-    state = saved if is_same_data else _keeping(saved, ("global", "generator"))
+    state = saved if is_same_data else _keeping(saved, ("global", "generator", "stamp"))
     state = LoaderState(**{**state, "workers": NEW_WORKERS, "own_state": None, "served": used})
     if (current := state["current"]) is not None:
         workers = NEW_WORKERS.copy()

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from ..torch_internals.objects import version_of
-from . import clocks, generators
+from . import clocks, generators, stamps
 from .attribute_values import Seen, copied, if_small, is_flag, overwrite, signature
 from .values import CONTAINERS, Unstorable, dumps, loads
 from .walk import (
@@ -35,9 +35,11 @@ from .walk import (
 
 MAX_DATA_BYTES = 1_000_000
 
-Kind = Literal["global", "generator", "number", "value", "mutated", "flag", "clock", "object", "lost", "note", "rewind"]
+Kind = Literal[
+    "global", "generator", "stamp", "number", "value", "mutated", "flag", "clock", "object", "lost", "note", "rewind"
+]
 Entry = tuple[Kind, object]
-"""The first five kinds hold a state. The others hold a signature to compare with, or a reason."""
+"""The first six kinds hold a state. The others hold a signature to compare with, or a reason."""
 Changes = dict[Path, Entry]
 _RESTORED = ("number", "value", "mutated")
 _NUMBERS = (int, float)
@@ -86,7 +88,8 @@ class Belongings:
             found = self._found = walk(self._roots(), self._scope())
             seen = {slot.path: Seen(slot, copied(slot.value), version_of(slot.value)) for slot in found.attributes}
             notes: Changes = dict.fromkeys(found.unseen[:1], ("note", "is past the bounds of the search"))
-            states = self._generator_states()
+            stamped: Changes = {path: ("stamp", stamp) for path, stamp in stamps.find(found.generators)}
+            states = self._generator_states() | stamped
         except Exception as error:
             self._found = Found()
             return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()}, {})
@@ -143,7 +146,7 @@ class Belongings:
         changes, whole = view.generators | view.notes, set[Path]()
         for path, seen in view.attributes.items():
             entry: Entry | None = None
-            if _is_inside(path, whole):
+            if _is_inside(path, whole) or path in view.generators:  # the latter is a stamp
                 continue
             if seen.slot.role == "elsewhere":
                 if now is not None and path in now.attributes and not _is_same(seen, now.attributes[path]):
@@ -231,10 +234,12 @@ class Belongings:
     def apply(self, changes: Changes, notes: list[str]) -> None:
         if states := {str(path[1]): state for path, (kind, state) in changes.items() if kind == "global"}:
             generators.set_global_states(states)
-        for path, (kind, state) in sorted(changes.items(), key=lambda item: len(item[0])):
+        for path, (kind, state) in sorted(changes.items(), key=lambda item: (len(item[0]), item[1][0] == "stamp")):
             try:
                 if kind == "generator":
                     self._put_generator(path, *cast("generators.GeneratorState", state))
+                elif kind == "stamp":
+                    stamps.renew(self._value_at(path[:-1]), stamps.Stamp._make(cast("tuple[object, ...]", state)))
                 elif kind in _RESTORED:
                     self._put(path, state if kind == "number" else loads(cast("bytes", state)), kind == "mutated")
             except Exception as error:

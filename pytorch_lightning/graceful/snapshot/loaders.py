@@ -125,9 +125,12 @@ class FollowedLoader:
         current = self._pass()
         assert current is not None
         unused = max(0, self._served_before + current.served - used)
-        view = self.belongings.look()
-        state = self._state(view, self._lasting_iterators, saving)
-        state["current"], state["served"] = current.state(unused, saving), self._served_before + current.served - unused
+        if self.source.kind == "stateful" and current.is_exhausted and not (unused or current.held):
+            state = self.freeze_between_passes()(saving)  # its own state is that of the next pass by now
+        else:
+            state = self._state(self.belongings.look(), self._lasting_iterators, saving)
+            state["current"] = current.state(unused, saving)
+        state["served"] = self._served_before + current.served - unused
         return state
 
     def freeze_between_passes(self) -> Callable[[Saving], LoaderState]:
@@ -179,6 +182,10 @@ class FollowedLoader:
             self.has_loaded_own_state = reopening.has_loaded_own_state
         else:
             self._restore_between_passes(saved, own_state)
+            if saved["served"]:  # it has run out before the epoch's other loaders
+                self._restored, self._served_before = Pass(self.source), saved["served"]
+                self._pass = weakref.ref(self._restored)
+                self._restored.is_exhausted = True
         if self.has_loaded_own_state:
             self.source.own_states.note_marks(saved["in_use"])
             if current is None:

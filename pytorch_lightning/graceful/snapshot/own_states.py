@@ -12,7 +12,7 @@ class OwnStates:
     def __init__(self, belongings: Belongings) -> None:
         self._belongings = belongings
         self._before: dict[Path, Seen] = {}
-        self._marks: dict[Path, tuple[Slot, object]] = {}
+        self._marks: dict[Path, tuple[Seen, object]] = {}
 
     def _look(self) -> dict[Path, Seen]:
         return {
@@ -23,12 +23,15 @@ class OwnStates:
         self._before = self._look()
 
     def revert(self) -> None:
+        """By owner and not by path, since loading can open a shorter path to an object that it has left alone."""
+        known = {(id(seen.slot.owner), path[-1]) for path, seen in self._before.items()}
+        owners = {owner for owner, _ in known}
         for path, (slot, _, _) in self._look().items():
-            if (before := self._before.get(path)) is None:
+            if id(slot.owner) in owners and (id(slot.owner), path[-1]) not in known:
                 _put(slot, _default(slot))
-            else:
-                is_changed_in_place = signature(before._replace(value=before.slot.value)) != signature(before)
-                _put(slot, copied(before.value) if is_changed_in_place else before.slot.value)
+        for before in self._before.values():
+            is_changed_in_place = signature(before._replace(value=before.slot.value)) != signature(before)
+            _put(before.slot, copied(before.value) if is_changed_in_place else before.slot.value)
 
     def in_use(self) -> list[Path]:
         """The attributes that a run has set by itself."""
@@ -40,17 +43,27 @@ class OwnStates:
 
         Loaders keep such a mark until they are exhausted, which Lightning does not wait for, or even for good.
         """
-        for path, (slot, value, _) in self._look().items():
-            before = self._before[path].value if path in self._before else _default(slot)
-            if _is_set(value) and (before is None or before is False) and path not in in_use:
-                self._marks[path] = slot, before
+        for path, seen in self._look().items():
+            before = self._before[path].value if path in self._before else _default(seen.slot)
+            if _is_set(seen.value) and (before is None or before is False) and path not in in_use:
+                self._marks[path] = seen, before
         self._before = {}
 
     def clear_marks(self, only_flags: bool = False) -> None:
-        for path, (slot, before) in list(self._marks.items()):
+        for path, (seen, before) in list(self._marks.items()):
             if before is False or not only_flags:
-                _put(slot, before)
+                _put(seen.slot, before)
                 del self._marks[path]
+
+    def clear_untouched_marks(self) -> None:
+        """Where it is not known which attributes a run sets by itself."""
+        now = self._look() if self._marks else {}
+        self._marks = {
+            path: (seen, before)
+            for path, (seen, before) in self._marks.items()
+            if path in now and now[path].slot.value is seen.slot.value and signature(now[path]) == signature(seen)
+        }
+        self.clear_marks()
 
 
 def _is_set(value: object) -> bool:

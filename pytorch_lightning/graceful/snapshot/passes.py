@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypedDict, runtime_checkable
+from typing import Literal, Protocol, TypedDict, TypeVar, runtime_checkable
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -19,6 +19,7 @@ from .walk import Scope
 from .worker_states import MOST_AHEAD, StateLost, WorkerSetup, WorkerStates, worker_states_of
 
 Kind = Literal["indexed", "stateful", "replayed"]
+T = TypeVar("T")
 WORKERS_LOST = "the state of a loader's workers could not be saved"
 # A replay is faithful only with the random state before each fetch, since the steps between them draw too.
 _MOST_MARKS = 100
@@ -99,6 +100,8 @@ class Pass(Iterator[object]):
         self.held: deque[object] = deque()
         self.reports_warnings = False
         self._workers, self._skip = workers, skip
+        self._is_continued = False
+        self._undrawn: Changes = {}
         self._in_process = not loader_iterators.worker_count(self.loader)
         self._may_run_ahead = bool(source.lookahead or source.has_siblings)
         self._recent: deque[object] = deque()
@@ -119,7 +122,7 @@ class Pass(Iterator[object]):
         self.marks: deque[Changes] = deque(maxlen=MOST_AHEAD + 1 if self.kind == "indexed" else _MOST_MARKS)
         self.is_exhausted = self.has_failed = False
         self._is_marking = self._in_process
-        self._only_counts = False
+        self._only_counts = self._has_begun = False
 
     def open(self) -> None:
         if (running := loader_iterators.persistent_iterator(self.loader)) is not None:
@@ -127,10 +130,10 @@ class Pass(Iterator[object]):
             self._follow(running)
         self.while_opening(lambda: setattr(self, "iterator", iter(self.loader)))
 
-    def while_opening(self, build: Callable[[], None]) -> None:
+    def while_opening(self, build: Callable[[], T]) -> T:
         self.source.opening = self
         try:
-            build()
+            return build()
         finally:
             self.source.opening = None
 
@@ -140,13 +143,13 @@ class Pass(Iterator[object]):
             loader_iterators.set_base_seed(iterator, self._workers["base_seed"])
         if self._workers["are_reused"]:  # reused workers need no new seed, so the one just drawn must not count
             self.source.belongings.apply(self._origin_globals | self._origin.generators, [])
+        self.source.belongings.apply(self._undrawn, [])
         self._follow(iterator)
+        count, collate_fn = loader_iterators.workers_of(iterator), vars(self.loader)["collate_fn"]
         # A replay takes new workers through the whole pass again, and needs nothing of the old ones.
-        if not self._in_process and (self.kind != "replayed" or loader_iterators.has_persistent_workers(self.loader)):
-            count, collate_fn = loader_iterators.worker_count(self.loader), vars(self.loader)["collate_fn"]
-            setup = WorkerSetup(
-                count, collate_fn, self.source.scope, self.source.belongings.baseline, self.reports_warnings
-            )
+        if count and (self.kind != "replayed" or loader_iterators.has_persistent_workers(self.loader)):
+            baseline, outlives = self.source.belongings.baseline, loader_iterators.outlives_loaded_state(self.loader)
+            setup = WorkerSetup(count, collate_fn, self.source.scope, baseline, self.reports_warnings, outlives)
             WorkerStates(iterator, setup, self._workers["states"])
 
     def _follow(self, iterator: LoaderIterator) -> None:
@@ -169,7 +172,7 @@ class Pass(Iterator[object]):
         if not self._only_counts:
             self._before_fetch()
         try:
-            batch = next(self.iterator)
+            batch = next(self.iterator) if self._has_begun else self._begin_fetching()
         except StopIteration:
             self.is_exhausted = True
             if self._is_marking and self.marks:
@@ -182,6 +185,13 @@ class Pass(Iterator[object]):
         if not self._only_counts:
             self._after_fetch(batch)
         return batch
+
+    def _begin_fetching(self) -> object:
+        """A loader whose ``__iter__`` is a generator builds torch's iterator only now, and draws a seed for it."""
+        self._has_begun = True
+        if self._is_continued:  # the saved pass drew it long ago
+            self._undrawn = global_entries() | self.source.belongings.glance()
+        return self.while_opening(lambda: next(self.iterator))
 
     def _before_fetch(self) -> None:
         self.forget_used(self.source.lookahead)
@@ -216,6 +226,7 @@ class Pass(Iterator[object]):
         self.fetched, self.first_fetch = saved["fetched"], saved["first_fetch"]
         self.checks.restart(saved["checks"], self.fetched)
         self.marks.extend(saved["marks"])
+        self._is_continued = True
 
     def undo_failed_fetch(self) -> None:
         """The fetch will be repeated, so what it has drawn must not count."""
@@ -262,7 +273,7 @@ class Pass(Iterator[object]):
         return None
 
     def _worker_states(self, ahead: int, notes: list[str]) -> tuple[Workers, Workers]:
-        if self._in_process or self.built is None:
+        if self.built is None or not loader_iterators.workers_of(self.built):
             return NEW_WORKERS, NEW_WORKERS
         if not getattr(self.loader, "in_order", True):
             notes.append("a loader has in_order=False")

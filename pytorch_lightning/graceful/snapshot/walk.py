@@ -191,7 +191,7 @@ def _entries(owner: object, path: Path, found: Found) -> Iterator[tuple[Key, obj
     internals = (
         MODULE_INTERNALS if issubclass(kind, torch.nn.Module) else LOADER_INTERNALS * issubclass(kind, DataLoader)
     )
-    yield from ((key, value, False) for key, value in list(_attributes(owner).items()) if key not in internals)
+    yield from ((key, value, False) for key, value in list(attributes_of(owner).items()) if key not in internals)
 
 
 def _items(container: object) -> Iterator[tuple[Key, object]]:
@@ -202,7 +202,7 @@ def _items(container: object) -> Iterator[tuple[Key, object]]:
     return enumerate(vars(base)["__iter__"](container))
 
 
-def _attributes(owner: object) -> Mapping[str, object]:
+def attributes_of(owner: object) -> Mapping[str, object]:
     if type(owner) is FunctionType:
         cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
         return {name: _read(type(cell).cell_contents, cell) for name, cell in cells}
@@ -241,14 +241,14 @@ def child(owner: object, key: Key) -> object:
         return value
     if isinstance(key, int):
         return owner[key] if isinstance(owner, list | tuple | deque) and key < len(owner) else MISSING
-    value = _attributes(owner).get(key, MISSING)
+    value = attributes_of(owner).get(key, MISSING)
     if value is MISSING and issubclass(type(owner), torch.nn.Module):
         return next((value for name, value, _ in module_entries(owner) if name == key), MISSING)
     return value
 
 
 def assign(owner: object, key: Key, value: object) -> None:
-    if isinstance(owner, dict):
+    if isinstance(owner, dict) and key not in _own_dictionary(owner):
         dict.__setitem__(owner, key, value)
     elif isinstance(key, int):
         owner[key] = value  # type: ignore[index]

@@ -23,6 +23,7 @@ from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import Inbox, LoaderIterator, Message
 from ..torch_internals.workers import wrap_worker_init
 from .belongings import MAX_DATA_BYTES, Belongings, Changes, Entry, Original, global_entries
+from .own_states import OwnStates
 from .walk import Path, Scope
 
 _END_OF_DATA = sys.maxsize
@@ -91,6 +92,9 @@ class _Recorder:
             self._listening.__enter__()
         if self.initial is not None:
             self._belongings.restore(self.initial, self._notes)
+        self._own_states = OwnStates(self._belongings)
+        if self.setup.outlives_own_state:
+            self._own_states.remember()
         self._look(is_between_passes=True)
         self._put = self.results.put
         vars(self.results)["put"] = self._put_with_news
@@ -116,12 +120,15 @@ class _Recorder:
             self._batches += 1
             with suppress(Exception):  # the main process then misses the news, and says so
                 if is_end or not isinstance(task, int):
+                    self._own_states.clear_untouched_marks()
                     self._look(is_between_passes=True)
                 elif self._batches in (1, 2, 4, 8) or time.perf_counter() > self._look_again_at:
                     self._look(is_between_passes=False)
                 task = _Task(task) if isinstance(task, int) else task
                 vars(task)["news"] = _News(self._worker, is_end, self._changes(), self._notes[:], self._complaints[:1])
                 self._notes.clear()
+        elif self.setup.outlives_own_state:  # torchdata's worker has started, and has loaded its state
+            self._own_states.note_marks(())
         self._put((task, data))
 
     def _changes(self) -> dict[Path, Entry | None]:
@@ -136,6 +143,8 @@ class WorkerSetup(NamedTuple):
     scope: Callable[[], Scope]
     baseline: dict[Path, Original]
     reports_warnings: bool
+    outlives_own_state: bool
+    """Whether the workers are given a saved state of the dataset's own, and then go on to further passes."""
 
 
 class _Log:

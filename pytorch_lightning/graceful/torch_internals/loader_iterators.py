@@ -37,6 +37,11 @@ def has_persistent_workers(loader: object) -> bool:
     return bool(worker_count(loader) and getattr(loader, "persistent_workers", False))
 
 
+def outlives_loaded_state(loader: object) -> bool:
+    """Asked while the loader builds an iterator: whether that gets a loaded state, and serves further passes too."""
+    return has_persistent_workers(loader) and vars(loader).get("next_iter_state") is not None
+
+
 def persistent_iterator(loader: object) -> LoaderIterator | None:
     iterator = vars(loader).get("_iterator") if has_persistent_workers(loader) else None
     return None if isinstance(iterator, _EndedIterator) else iterator
@@ -90,6 +95,10 @@ def base_seed(iterator: LoaderIterator) -> int:
 
 def set_base_seed(iterator: LoaderIterator, seed: int) -> None:
     iterator._base_seed = seed
+
+
+def workers_of(iterator: LoaderIterator) -> int:
+    return int(iterator._num_workers)
 
 
 def started_workers(iterator: LoaderIterator) -> int:

@@ -262,7 +262,7 @@ def test_s3():
         train(2)
         trainer, _ = train(3, "last")
         assert last_report(trainer).checkpoint == "s3://runs/saved/interrupted-epoch=1-step=5.ckpt"
-        assert s3.ls("runs/saved", refresh=True) == ["runs/saved/interrupted-epoch=1-step=5.ckpt"]
+        assert s3.glob("runs/saved/*.ckpt", refresh=True) == ["runs/saved/interrupted-epoch=1-step=5.ckpt"]
         assert yaml.safe_load(s3.cat("runs/lightning_logs/version_0/shutdown.yaml"))["step"] == 5
         assert train(99, "last")[1] == train(99, directory="local")[1]
 

@@ -103,7 +103,9 @@ KINDS = {
     ],
 )
 def test_combined_loaders(mode, short, long):
-    recipe = Recipe(lambda: CombinedLoader([KINDS[long](5), KINDS[short](2)], mode), options={"max_epochs": 3})
+    # One that goes on where the last epoch has left it must not run out, or that epoch is shorter, and is named.
+    length = 12 if mode == "min_size" else 5
+    recipe = Recipe(lambda: CombinedLoader([KINDS[long](length), KINDS[short](2)], mode), options={"max_epochs": 3})
     assert_exact(recipe, *((0, 1, 2) if mode == "min_size" else (1, 2, 4, 8)))
 
 

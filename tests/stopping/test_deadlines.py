@@ -35,7 +35,7 @@ def test_one_process_leaves_a_deadlock(place, setting):
     forced = yaml.safe_load(Path("logs/shutdown.yaml").read_text())["forced"]
     assert forced == report()["forced"] and forced["by"] == setting and "deadlocks.py" in forced["where"]
     assert ("Thread MainThread" in printed and "Worker 0 (pid" in printed) == (setting == "stall_timeout")
-    assert not list(Path("saved").glob("interrupted*")) and not list(Path("saved").glob(".*"))
+    assert not list(Path("saved").glob("interrupted*")) and not list(Path("saved").glob(".*.partial"))
 
 
 @pytest.mark.short

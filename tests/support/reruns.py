@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from lightning_graceful.check.checksum import checksum
+from lightning_graceful.snapshot.stored import header_in
 
 from .cases import draw_case
 from .jobs import Fork
@@ -51,12 +52,17 @@ def read_result(ranks):
     _, _, logs, checkpoints, best, hooks, changes = ends[0]
     with open(Path(logs, "metrics.csv")) as file:
         rows = [{name: value for name, value in row.items() if value} for row in csv.DictReader(file)]
-    files = {}
-    for path in Path(checkpoints or logs).rglob("*"):
-        if "interrupted" not in path.name and (".ckpt" in path.name or path.name.startswith(".")):
-            saved = torch.load(path, weights_only=True) if path.suffix == ".ckpt" else {}
-            files[path.name] = saved.get("global_step"), checksum(saved.get("state_dict"))
-    return Result(diaries, [end[1] for end in ends], rows, files, best, hooks, changes)
+    return Result(diaries, [end[1] for end in ends], rows, read_files(checkpoints or logs), best, hooks, changes)
+
+
+def read_files(directory):
+    """Without the empty files of a life that was killed as it began a save, which no later life can tell to be dead."""
+    paths = [path for path in Path(directory).rglob("*") if "interrupted" not in path.name]
+    saved = {path: torch.load(path, weights_only=True) for path in paths if path.suffix == ".ckpt"}
+    files = {path.name: (each["global_step"], checksum(each["state_dict"])) for path, each in saved.items()}
+    markers = {f".unfinished-{header['run']}" for header in map(header_in, saved.values()) if header}
+    hidden = [path for path in paths if path.name.startswith(".")]
+    return files | {path.name: None for path in hidden if path.stat().st_size or path.name in markers}
 
 
 def undisturbed(case, is_stock=False):

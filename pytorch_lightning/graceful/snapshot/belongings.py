@@ -89,7 +89,7 @@ class Belongings:
             seen = {slot.path: Seen(slot, copied(slot.value), version_of(slot.value)) for slot in found.attributes}
             notes: Changes = dict.fromkeys(found.unseen[:1], ("note", "is past the bounds of the search"))
             stamped: Changes = {path: ("stamp", stamp) for path, stamp in stamps.find(found.generators)}
-            states = self._generator_states() | stamped
+            states = self.generator_states() | stamped
         except Exception as error:
             self._found = Found()
             return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()}, {})
@@ -111,7 +111,7 @@ class Belongings:
 
     def glance(self) -> Changes:
         """Only the generators and the changed numbers among what was last looked at. Cheap enough for each batch."""
-        changes = self._generator_states()
+        changes = self.generator_states()
         for slot, original in self._numbers:
             value = child(slot.owner, slot.path[-1])
             is_changed = type(value) in _NUMBERS and value != original
@@ -119,7 +119,7 @@ class Belongings:
                 changes[slot.path] = ("number", value)
         return changes
 
-    def _generator_states(self) -> Changes:
+    def generator_states(self) -> Changes:
         current = ((slot.path, child(slot.owner, slot.path[-1])) for slot in self._found.generators)
         return {
             path: ("generator", generators.state_of(each)) for path, each in current if generators.is_generator(each)

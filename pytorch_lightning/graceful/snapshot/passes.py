@@ -190,7 +190,7 @@ class Pass(Iterator[object]):
         """A loader whose ``__iter__`` is a generator builds torch's iterator only now, and draws a seed for it."""
         self._has_begun = True
         if self._is_continued:  # the saved pass drew it long ago
-            self._undrawn = global_entries() | self.source.belongings.glance()
+            self._undrawn = global_entries() | self.source.belongings.generator_states()
         return self.while_opening(lambda: next(self.iterator))
 
     def _before_fetch(self) -> None:

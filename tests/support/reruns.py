@@ -111,7 +111,8 @@ def assert_equal(name, got, expected):
 
 def assert_agree(got, expected):
     """A batch may come twice only after a crash."""
-    may_repeat = any(fault[0] in CRASHES for rank in range(len(got.diaries)) for fault in got.entries("fault", rank))
+    faults = {fault[0] for rank in range(len(got.diaries)) for fault in got.entries("fault", rank)}
+    may_repeat = not faults.isdisjoint(CRASHES)
     for rank in range(len(expected.diaries)):
         batches = got.entries("batch", rank)
         if may_repeat:
@@ -119,7 +120,10 @@ def assert_agree(got, expected):
         assert_equal(f"rank {rank}'s batch", batches, expected.entries("batch", rank))
     assert got.weights == expected.weights, "the final weights differ"
     assert_equal("logged row", got.rows, expected.rows)
-    assert got.files == expected.files, f"the files are\n  {got.files}\nand should be\n  {expected.files}"
+    # As in stock, a kill between a save and the removal of the file that it replaces leaves both.
+    spare = set() if faults.isdisjoint({"kill soon", *FILE_FAULTS}) else got.files.keys() - expected.files.keys()
+    files = {name: file for name, file in got.files.items() if not (name in spare and name.startswith("epoch="))}
+    assert files == expected.files, f"the files are\n  {got.files}\nand should be\n  {expected.files}"
     assert got.best == expected.best, f"the best model is {got.best!r}, and should be {expected.best!r}"
 
 

@@ -148,7 +148,10 @@ class Pass(Iterator[object]):
         count, collate_fn = loader_iterators.workers_of(iterator), vars(self.loader)["collate_fn"]
         # A replay takes new workers through the whole pass again, and needs nothing of the old ones.
         if count and (self.kind != "replayed" or loader_iterators.has_persistent_workers(self.loader)):
-            baseline, outlives = self.source.belongings.baseline, loader_iterators.outlives_loaded_state(self.loader)
+            # A loader that builds its iterator late has just told its dataset where to begin, and that must stay.
+            is_told = self._has_begun and not loader_iterators.has_persistent_workers(self.loader)
+            baseline = None if is_told else self.source.belongings.baseline
+            outlives = loader_iterators.outlives_loaded_state(self.loader)
             setup = WorkerSetup(count, collate_fn, self.source.scope, baseline, self.reports_warnings, outlives)
             WorkerStates(iterator, setup, self._workers["states"])
 

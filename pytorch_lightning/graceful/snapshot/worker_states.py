@@ -83,7 +83,10 @@ class _Recorder:
         self._worker, self._is_stream = worker, isinstance(info.dataset, IterableDataset)
         roots = {"data": SimpleNamespace(dataset=info.dataset, collate_fn=self.setup.collate_fn)}
         self._belongings = Belongings(lambda: roots, lambda: replace(self.setup.scope(), skips_shared=True))
-        self._belongings.baseline = self.setup.baseline
+        if self.setup.baseline is None:
+            self._belongings.take_baseline()
+        else:
+            self._belongings.baseline = self.setup.baseline
         self._sent: Changes = {}
         self._notes: list[str] = []
         self._complaints: list[str] = []
@@ -141,7 +144,8 @@ class WorkerSetup(NamedTuple):
     workers: int
     collate_fn: object
     scope: Callable[[], Scope]
-    baseline: dict[Path, Original]
+    baseline: dict[Path, Original] | None
+    """None for the state in which each worker begins."""
     reports_warnings: bool
     outlives_own_state: bool
     """Whether the workers are given a saved state of the dataset's own, and then go on to further passes."""

@@ -17,6 +17,7 @@ CASES = {
         trainer=SHORT.trainer | {"val_check_interval": 1},
         checkpoint={"dirpath": "saved", "monitor": "val_loss", "save_top_k": 2, "save_last": True},
     ),
+    "link": replace(SHORT, checkpoint={"dirpath": "saved", "save_last": "link"}),
     "two ranks": replace(SHORT, loaders=[("shuffled", 12)], ranks=2, auto_resume=True, autosave=True),
 }
 IN_CI = [("by steps", "kill"), ("by steps", "kill at file"), ("autosave", "kill"), ("by epochs", "kill in write")]

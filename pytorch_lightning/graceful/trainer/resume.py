@@ -18,8 +18,10 @@ from ..snapshot.stored import Header
 from ..stopping.run import Run
 from ..stopping.shadowing import shadowed
 from .fit_data import DataState
-from .fit_parts import LoopsState, Parts, counters_of
+from .fit_follower import Follower
+from .fit_parts import LoopsState, counters_of
 from .leftovers import end_restart
+from .loggers import rewind_logs, rewound_loggers
 from .resume_hooks import OwedHooks, silenced
 
 if TYPE_CHECKING:
@@ -32,9 +34,9 @@ class Resume:
     """Its methods are in the order in which the loops call them."""
 
     def __init__(
-        self, run: Run, parts: Parts, checkpoint: Mapping[str, object], snapshot: Snapshot, saved_ranks: int
+        self, run: Run, follower: Follower, checkpoint: Mapping[str, object], snapshot: Snapshot, saved_ranks: int
     ) -> None:
-        self._run, self._trainer, self._parts = run, run.trainer, parts
+        self._run, self._trainer, self._follower, self._parts = run, run.trainer, follower, follower.parts
         self._fit_loop, self._epoch_loop = run.trainer.fit_loop, run.trainer.fit_loop.epoch_loop
         self._snapshot, self.place = snapshot, snapshot.place
         self._hooks = OwedHooks(run.trainer, run.lightning, checkpoint)
@@ -42,9 +44,9 @@ class Resume:
         self._is_borrowed = run.trainer.global_rank >= saved_ranks
         self._saved_ranks = saved_ranks
         self._is_unfinished = self._is_in_first_epoch = True
-        self.rewound: list[object] = []
+        self._rewound: list[object] = []
         self.notes = list(snapshot.notes)
-        parts.data.awaited = self._data
+        self._parts.data.awaited = self._data
 
     def obstacle(self, header: Header | None, is_unfinished: bool) -> str | None:
         """Why Lightning's own resume has to serve after all. Empty if there is nothing left to train."""
@@ -118,6 +120,12 @@ class Resume:
             and (self.place != "batch" or self._data["position"] is None)
         )
 
+    def continue_run(self, header: Header) -> None:
+        """Its logs and files go on too."""
+        rewind_logs(self._trainer, header["logs"])
+        self._rewound = rewound_loggers(self._trainer, header["logs"])
+        self._hooks.owes_last_file = True
+
     def enter_epoch(self) -> None:
         """In the place of the start of the epoch, or before it if that is what comes next."""
         trainer, parts = self._trainer, self._parts.all
@@ -182,7 +190,11 @@ class Resume:
         self._trainer._logger_connector._first_loop_iter = None
         loop._module_mode.capture(module)
         module.eval()
-        with self._hooks.only_after(self._snapshot.saver, "on_validation_end", self.notes), torch.no_grad():
+        with (
+            self._follower.before("validation"),  # for a save in the rest of the hook
+            self._hooks.only_after(self._snapshot.saver, "on_validation_end", self.notes),
+            torch.no_grad(),
+        ):
             loop._on_evaluation_end()
         loop._on_evaluation_model_train()
 
@@ -201,5 +213,5 @@ class Resume:
 
     def _not_logged_twice(self) -> AbstractContextManager[None]:
         """The saved run has most likely logged the row that follows a save. Only a log that was rewound lacks it."""
-        loggers = [each for each in self._trainer.loggers if not any(each is other for other in self.rewound)]
+        loggers = [each for each in self._trainer.loggers if not any(each is other for other in self._rewound)]
         return silenced(loggers if self._snapshot.saver is not None else ())

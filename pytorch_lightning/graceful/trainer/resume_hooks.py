@@ -5,21 +5,26 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
+from ..checkpoints.catalog import is_same_place
 from ..stopping.shadowing import shadowed
 from .namespace import Namespace
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback, Trainer
+    from pytorch_lightning.callbacks import ModelCheckpoint
 
 
 class OwedHooks:
     def __init__(self, trainer: "Trainer", lightning: Namespace, checkpoint: Mapping[str, object]) -> None:
         self._trainer, self._pl = trainer, lightning.pl
         self._call = lightning.pl.trainer.call
+        self.owes_last_file = False
+        """A run that is continued may have been killed between the file that it resumes and its ``last.ckpt``."""
         datamodule = getattr(trainer, "datamodule", None)
         self._datamodule_state = deepcopy(checkpoint.get(type(datamodule).__qualname__))
         states = checkpoint.get("callbacks")
@@ -75,9 +80,20 @@ class OwedHooks:
                 )
                 if lacks_batch:
                     notes.append(f"{type(receiver).__name__}.{hook} comes after the save, and needs the batch")
-                if number < done or lacks_batch:
+                if self.owes_last_file and keys[number] == saver and isinstance(receiver, pl.callbacks.ModelCheckpoint):
+                    undo.enter_context(shadowed(receiver, hook, partial(_save_last_file, receiver)))
+                elif number < done or lacks_batch:
                     undo.enter_context(shadowed(receiver, hook, None))
             yield
+
+
+def _save_last_file(saver: "ModelCheckpoint", trainer: "Trainer", *_: object) -> None:
+    if saver.save_last and saver._last_checkpoint_saved not in ("", saver.last_model_path):
+        candidates = saver._monitor_candidates(trainer)
+        link = saver.format_checkpoint_name(candidates, saver.CHECKPOINT_NAME_LAST)
+        if is_same_place(link, saver._last_checkpoint_saved):  # made after the state was saved, so not known to it
+            saver.last_model_path = link
+        saver._save_last_checkpoint(trainer, candidates)
 
 
 @contextmanager

@@ -105,7 +105,7 @@ class Loading:
         try:
             snapshot, ranks = stored.unpack(checkpoint, trainer.global_rank)
             reasons = [] if {"loops", "data"} <= snapshot.parts.keys() else snapshot.notes
-            resume = None if reasons else Resume(self._run, keeper.follower.parts, checkpoint, snapshot, ranks)
+            resume = None if reasons else Resume(self._run, keeper.follower, checkpoint, snapshot, ranks)
         except stored.UnusableState as reason:
             reasons = [str(reason)]
         if reasons := [each for some in keeper.files.gather(reasons, is_for_all=True) for each in some]:

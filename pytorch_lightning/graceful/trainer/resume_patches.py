@@ -226,6 +226,7 @@ PATCHES = (
     Patch(f"{_CONNECTOR}.hpc_save_path", "folderpath"),
     Patch(f"{_EPOCH}.on_advance_end", "self data_fetcher"),
     Patch(f"{_EVALUATION}._on_evaluation_end", "self"),
+    Patch(f"{_CHECKPOINTER}._save_last_checkpoint", "self trainer monitor_candidates"),
     Patch(f"{_CHECKPOINTER}._ModelCheckpoint__resolve_ckpt_dir", "self trainer"),
     Patch(".trainer.connectors.logger_connector.result:_ResultMetric", "metadata is_tensor"),
     Patch("fabric.utilities.data:_set_sampler_epoch", "dataloader epoch"),

@@ -12,7 +12,6 @@ from ..stopping.console import warn
 from ..stopping.report import NamedStep
 from ..stopping.run import Run
 from .fit_parts import is_time_up, timers
-from .loggers import rewind_logs, rewound_loggers
 from .resume import Resume
 from .resume_loading import Loading, warn_inexact
 
@@ -152,8 +151,7 @@ class Steering:
         if not self.follower.has_baseline:
             self.follower.take_baseline()
             if (header := self._loading.choice.header) is not None and self._resume is not None:
-                rewind_logs(self._trainer, header["logs"])
-                self._resume.rewound = rewound_loggers(self._trainer, header["logs"])
+                self._resume.continue_run(header)
         if (resume := self._resume) is not None:
             resume.enter_epoch()
             if resume.place != "epoch":

@@ -79,7 +79,8 @@ def _live_until_fault(case, faults):
 
 
 def _furthest_saved_step():
-    steps = [torch.load(path, weights_only=True)["global_step"] for path in Path().rglob("[!.]*.ckpt")]
+    paths = filter(Path.exists, Path().rglob("[!.]*.ckpt"))  # a link can have lost its file
+    steps = [torch.load(path, weights_only=True)["global_step"] for path in paths]
     return max(steps, default=0)
 
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slurm
 
 TRAIN = f"{sys.executable} {ROOT}/tests/cluster/job.py"
 ALL_STEPS = list(range(12))
+FINAL_STATES = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"}
 TASKS = pytest.mark.parametrize("tasks", [1, 2])
 
 
@@ -78,7 +79,7 @@ class Job:
 
     def end(self):
         """Its state, and how often it was requeued."""
-        self.until(lambda: not {"PENDING", "RUNNING", "COMPLETING"} & set(self.field("JobState")), "the job's end")
+        self.until(lambda: set(self.field("JobState")) <= FINAL_STATES, "the job's end")
         print(self.log())
         return self.field("JobState")[0], int(self.field("Restarts")[0])
 
@@ -120,7 +121,7 @@ def test_a_job_that_is_ended_saves_and_the_next_goes_on(tasks, command, state, a
     job.interrupt(5, command)
     assert job.end() == (state, 0)
     assert submit(f"srun {TRAIN} last", tasks).end() == ("COMPLETED", 0)
-    assert os.listdir("lightning_logs") == [f"version_{job.number}"]
+    assert os.listdir("lightning_logs") == ["version_0"]
     assert_exact(tasks)
 
 

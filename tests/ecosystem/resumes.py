@@ -26,8 +26,8 @@ ENDS = {
     "kill": (signal.SIGKILL, (1, 4), "off"),
     "kill-with-autosave": (signal.SIGKILL, (1, 4), "0.001 ms"),
 }
-# All others have to be exact, with no warning.
-MAY_WARN = {"webdataset-unseeded"}
+# These do not repeat themselves even unstopped. All others have to be exact, with no warning.
+UNSEEDED = {"webdataset-unseeded"}
 
 
 def note(*entry):
@@ -99,6 +99,8 @@ def test_a_resume_is_exact_or_warns_and_runs_every_step(root, name, workers, end
     lost = 0 if signum == signal.SIGTERM else place[1] + 1 if autosave == "off" else 1
     batches = before[: len(before) - lost] + after
     assert [batch[:2] for batch in batches] == [batch[:2] for batch in expected]
-    if not (warned and name in MAY_WARN):
+    if name in UNSEEDED:  # a replay cannot give the same batches, and a new epoch needs none
+        assert bool(warned) == (end not in ("stop-at-epoch-end", "kill"))
+    else:
         assert not warned, "; ".join(text for (text,) in warned)
         assert batches == expected

@@ -1,6 +1,7 @@
 """Loaders of every kind go on with the right batch, or the resume says that they do not."""
 
 import itertools
+import logging
 import os
 from collections import UserDict
 from collections.abc import Mapping
@@ -256,6 +257,15 @@ class PerProcess:
 @pytest.mark.parametrize("options", [{}, PERSISTENT])
 def test_a_generator_that_is_made_for_each_process(options):
     assert_exact(Recipe(lambda: loader(collate_fn=PerProcess(), **options)), 1, 3, 5)
+
+
+def test_a_state_that_is_incomplete_gives_way_to_a_replay_with_a_new_generator():
+    class Complains(CountingStream):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            logging.getLogger("stream").warning("the buffer is lost")
+
+    assert_exact(Recipe(lambda: StatefulDataLoader(Complains(), 4, collate_fn=PerProcess())), 1, 5)
 
 
 def test_a_file_that_is_opened_with_that_generator_is_still_opened():

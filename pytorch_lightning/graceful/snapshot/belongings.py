@@ -74,7 +74,7 @@ class Belongings:
         self.baseline: dict[Path, Original] = {}
         self.is_complete = True
         """False for format 1, which has few attributes."""
-        self._found = Found()
+        self.found = Found()
         self._numbers: list[tuple[Slot, object]] = []
         self._watched: Changes = {}
         self._looked_at = clocks.now()
@@ -85,13 +85,13 @@ class Belongings:
 
     def look(self) -> View:
         try:
-            found = self._found = walk(self._roots(), self._scope())
+            found = self.found = walk(self._roots(), self._scope())
             seen = {slot.path: Seen(slot, copied(slot.value), version_of(slot.value)) for slot in found.attributes}
             notes: Changes = dict.fromkeys(found.unseen[:1], ("note", "is past the bounds of the search"))
             stamped: Changes = {path: ("stamp", stamp) for path, stamp in stamps.find(found.generators)}
             states = self.generator_states() | stamped
         except Exception as error:
-            self._found = Found()
+            self.found = Found()
             return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()}, {})
         numbers = [slot for slot in found.attributes if type(slot.value) in _NUMBERS]
         self._note_clocks({slot.path: cast("float", slot.value) for slot in numbers})
@@ -120,7 +120,7 @@ class Belongings:
         return changes
 
     def generator_states(self) -> Changes:
-        current = ((slot.path, child(slot.owner, slot.path[-1])) for slot in self._found.generators)
+        current = ((slot.path, child(slot.owner, slot.path[-1])) for slot in self.found.generators)
         return {
             path: ("generator", generators.state_of(each)) for path, each in current if generators.is_generator(each)
         }
@@ -164,7 +164,7 @@ class Belongings:
 
     def _entry(self, seen: Seen, limit: float) -> Entry | None:
         slot, value = seen.slot, seen.value
-        if slot.role == "own" and (value is None or is_flag(value)):
+        if slot.role == "own" and (value is None or is_flag(value) or type_is(value, type)):
             return "flag", signature(seen)
         if is_flag(value):
             return None
@@ -185,13 +185,13 @@ class Belongings:
 
     def contents(self) -> dict[Path, object]:
         """Checksums of what the datasets and samplers held at first, by which to know them again."""
-        slots = (slot for slot in self._found.attributes if issubclass(type(slot.owner), Dataset | Sampler))
+        slots = (slot for slot in self.found.attributes if issubclass(type(slot.owner), Dataset | Sampler))
         signatures = ((slot.path, self._original(slot.path).signature) for slot in slots if is_plain(slot.value))
         return dict([(path, each[0]) for path, each in signatures if isinstance(each, tuple)][:256])
 
     def iterators(self) -> dict[Path, int]:
         """Their positions cannot be saved."""
-        slots = (slot for slot in self._found.attributes if slot.role != "elsewhere")
+        slots = (slot for slot in self.found.attributes if slot.role != "elsewhere")
         return {slot.path: id(slot.value) for slot in slots if is_unfinished_iterator(slot.value)}
 
     # Restoring

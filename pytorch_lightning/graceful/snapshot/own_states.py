@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from .attribute_values import Seen, copied, signature
 from .belongings import Belongings
-from .walk import MISSING, Path, Slot, assign
+from .walk import MISSING, Path, Slot, assign, own_dictionary
 
 
 class OwnStates:
     def __init__(self, belongings: Belongings) -> None:
         self._belongings = belongings
         self._before: dict[Path, Seen] = {}
+        self._dictionaries: dict[int, tuple[object, dict[str, object]]] = {}
         self._marks: dict[Path, tuple[Seen, object]] = {}
 
     def _look(self) -> dict[Path, Seen]:
@@ -21,6 +22,7 @@ class OwnStates:
 
     def remember(self) -> None:
         self._before = self._look()
+        self._dictionaries = {id(each): (each, dict(own_dictionary(each))) for each in self._belongings.found.objects}
 
     def revert(self) -> None:
         """By owner and not by path, since loading can open a shorter path to an object that it has left alone."""
@@ -32,6 +34,15 @@ class OwnStates:
         for before in self._before.values():
             is_changed_in_place = signature(before._replace(value=before.slot.value)) != signature(before)
             _put(before.slot, copied(before.value) if is_changed_in_place else before.slot.value)
+        self._unmake_generators()
+
+    def _unmake_generators(self) -> None:
+        """A trial may have made one on first use, which a replay has to do again."""
+        for slot in self._belongings.found.generators:
+            _, before = self._dictionaries.get(id(slot.owner), (None, {}))
+            if before and before.get(str(slot.path[-1])) is None and slot.path[-1] in own_dictionary(slot.owner):
+                own_dictionary(slot.owner).clear()
+                own_dictionary(slot.owner).update(before)
 
     def in_use(self) -> list[Path]:
         """The attributes that a run has set by itself."""
@@ -47,7 +58,7 @@ class OwnStates:
             before = self._before[path].value if path in self._before else _default(seen.slot)
             if _is_set(seen.value) and (before is None or before is False) and path not in in_use:
                 self._marks[path] = seen, before
-        self._before = {}
+        self._before, self._dictionaries = {}, {}
 
     def clear_marks(self, only_flags: bool = False) -> None:
         for path, (seen, before) in list(self._marks.items()):

@@ -68,6 +68,7 @@ class Slot(NamedTuple):
 
 @dataclass
 class Found:
+    objects: list[object] = field(default_factory=list)
     generators: list[Slot] = field(default_factory=list)
     attributes: list[Slot] = field(default_factory=list)
     # Of a container with too many parts, only the first few were looked at.
@@ -89,6 +90,7 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
             found.unseen += [parent.path] * (role == "own" and type(owner) not in CONTAINERS)
             continue
         seen.add(id(owner))
+        found.objects.append(owner)
         is_data = parent.is_data or issubclass(type(owner), Dataset | Sampler | DataLoader)
         if role in ("own", "library") and (len(parent.path) == 1 or issubclass(type(owner), Dataset | Sampler)):
             packages.setdefault(_package(type(owner)), role)
@@ -207,10 +209,10 @@ def attributes_of(owner: object) -> Mapping[str, object]:
         cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
         return {name: _read(type(cell).cell_contents, cell) for name, cell in cells}
     members = {name: _read(member, owner) for name, member in _members(type(owner)).items()}
-    return members | _own_dictionary(owner) if members else _own_dictionary(owner)
+    return members | own_dictionary(owner) if members else own_dictionary(owner)
 
 
-def _own_dictionary(owner: object) -> dict[str, object]:
+def own_dictionary(owner: object) -> dict[str, object]:
     with suppress(AttributeError):
         attributes: dict[str, object] = object.__getattribute__(owner, "__dict__")
         return attributes
@@ -248,7 +250,7 @@ def child(owner: object, key: Key) -> object:
 
 
 def assign(owner: object, key: Key, value: object) -> None:
-    if isinstance(owner, dict) and key not in _own_dictionary(owner):
+    if isinstance(owner, dict) and key not in own_dictionary(owner):
         dict.__setitem__(owner, key, value)
     elif isinstance(key, int):
         owner[key] = value  # type: ignore[index]

@@ -240,6 +240,26 @@ def test_a_loader_that_builds_its_iterator_late(workers):
     assert_exact(Recipe(lambda: BuildsLate(Rest(), None, num_workers=workers)), 0, 2, 5)
 
 
+def test_a_loader_is_not_asked_for_a_state_that_it_has_yet_to_take_up():
+    class Slow(Counting):
+        loaded = None
+
+        def __iter__(self):
+            self.position, self.loaded = self.loaded or self.position, None
+            yield from super().__iter__()
+
+        def __len__(self):
+            return self.length
+
+        def load_state_dict(self, state):
+            self.loaded = state["position"]
+
+    recipe = Recipe(Slow, options={"val_check_interval": 2, "max_epochs": 1})
+    first = recipe.run(stop=lambda place: place[0] == "on_validation_batch_start")
+    second = recipe.run(1, first.checkpoint, lambda place: place[0] == "on_validation_batch_start")
+    assert_same([first, second, recipe.run(2, second.checkpoint)], recipe.run())
+
+
 class PerProcess:
     """Makes its generator anew in each process, as the collators of transformers do."""
 

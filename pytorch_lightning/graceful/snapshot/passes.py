@@ -100,7 +100,8 @@ class Pass(Iterator[object]):
         self.held: deque[object] = deque()
         self.reports_warnings = False
         self._workers, self._skip = workers, skip
-        self._is_continued = False
+        self.loaded_state: object | None = None
+        """The loader's own, until the first fetch. Before that, a loader may not know it well enough to be asked."""
         self._undrawn: Changes = {}
         self._in_process = not loader_iterators.worker_count(self.loader)
         self._may_run_ahead = bool(source.lookahead or source.has_siblings)
@@ -192,8 +193,8 @@ class Pass(Iterator[object]):
     def _begin_fetching(self) -> object:
         """A loader whose ``__iter__`` is a generator builds torch's iterator only now, and draws a seed for it."""
         self._has_begun = True
-        if self._is_continued:  # the saved pass drew it long ago
-            self._undrawn = global_entries() | self.source.belongings.generator_states()
+        if self.loaded_state is not None:  # the saved pass drew it long ago
+            self._undrawn, self.loaded_state = global_entries() | self.source.belongings.generator_states(), None
         return self.while_opening(lambda: next(self.iterator))
 
     def _before_fetch(self) -> None:
@@ -224,12 +225,12 @@ class Pass(Iterator[object]):
         while len(self._recent) > unused + len(self.held):
             self._recent.popleft()
 
-    def continue_from(self, saved: PassState) -> None:
+    def continue_from(self, saved: PassState, own_state: object) -> None:
         """The loader's own state has taken it to the saved place, past batches that we have not seen."""
         self.fetched, self.first_fetch = saved["fetched"], saved["first_fetch"]
         self.checks.restart(saved["checks"], self.fetched)
         self.marks.extend(saved["marks"])
-        self._is_continued = True
+        self.loaded_state = own_state
 
     def undo_failed_fetch(self) -> None:
         """The fetch will be repeated, so what it has drawn must not count."""

@@ -117,7 +117,7 @@ class Reopening:
         opened.reports_warnings, self.has_loaded_own_state = is_trial, True
         cast("Stateful", opened.loader).load_state_dict(deepcopy(state))
         opened.open()
-        opened.continue_from(self._saved)
+        opened.continue_from(self._saved, state)
         opened.hold(self._held() or [])
         return opened
 

@@ -1,7 +1,8 @@
 """The position of a ``fit`` in all of its training and validation data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar, cast
 
@@ -12,6 +13,7 @@ from ..snapshot.loaders import FollowedLoader, LoaderState
 from ..snapshot.part import Frozen, Place, Saving
 from ..snapshot.passes import Kind, Pass, kind_of
 from ..stopping.run import Run
+from ..stopping.shadowing import shadowed
 from .fit_scopes import data_scope
 
 if TYPE_CHECKING:
@@ -174,6 +176,13 @@ class Data:
         """Batches that were fetched and not trained on. A step that fetches for itself leaves none."""
         trained = self._fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
         return int(self._fetcher.fetched - trained) if hasattr(self._fetcher, "prefetch_batches") else 0
+
+    def ask_for_states(self, ask: Callable[[], T]) -> T:
+        with ExitStack() as undo:
+            for current in filter(None, (each.current_pass() for each in self._followed["train"])):
+                if current.loaded_state is not None and hasattr(current.loader, "__dict__"):
+                    undo.enter_context(shadowed(current.loader, "state_dict", partial(deepcopy, current.loaded_state)))
+            return ask()
 
     def undo_failed_fetch(self) -> None:
         for current in filter(None, (each.current_pass() for each in self._followed["train"])):

@@ -132,6 +132,10 @@ def _iterate(steering: Steering, proceed: Callable[[], object], combined: "Combi
     return steering.data.iterate(combined, proceed) if steering.follows else proceed()
 
 
+def _ask_for_states(steering: Steering, proceed: Callable[[], object], combined: "CombinedLoader") -> object:
+    return steering.data.ask_for_states(proceed)
+
+
 def _build_iterator(steering: Steering, proceed: Callable[[], None], iterator: LoaderIterator, loader: object) -> None:
     proceed()
     if (opening := steering.data.opening()) is not None and opening.loader is loader:
@@ -213,6 +217,7 @@ PATCHES = (
     Patch(f"{_FIT}.setup_data", "self", _steered(_set_up_data)),
     Patch(f"{_EVALUATION}.setup_data", "self", _steered(_set_up_data)),
     Patch(".utilities.combined_loader:CombinedLoader.__iter__", "self", _steered(_iterate)),
+    Patch(".utilities.combined_loader:CombinedLoader._state_dicts", "self", _steered(_ask_for_states)),
     Patch(f"{_ITERATOR}.__init__", "self loader", _steered(_build_iterator)),
     Patch(f"{_ITERATOR}._reset", "self loader first_iter", _steered(_reset_iterator)),
     Patch("multiprocessing.process:BaseProcess.start", "self", _steered(_start_process)),

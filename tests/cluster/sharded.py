@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pytorch_lightning as pl
@@ -156,4 +157,8 @@ def start(plan, directory="saved", run=_rank):
 def live(plan, directory="saved"):
     """What each rank saw."""
     ranks = start(plan, directory)
-    return [rank.result() for rank in ranks]
+    try:
+        return [rank.result() for rank in ranks]
+    finally:
+        with suppress(FileNotFoundError):  # it has been waited for
+            ranks[1].wait()

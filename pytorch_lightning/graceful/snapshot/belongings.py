@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
+from types import FunctionType, MethodType
 from typing import Literal, NamedTuple, cast
 
 import torch
@@ -43,6 +44,7 @@ Entry = tuple[Kind, object]
 Changes = dict[Path, Entry]
 _RESTORED = ("number", "value", "mutated")
 _NUMBERS = (int, float)
+_CODE = (type, FunctionType, MethodType)
 
 
 class Original(NamedTuple):
@@ -164,7 +166,7 @@ class Belongings:
 
     def _entry(self, seen: Seen, limit: float) -> Entry | None:
         slot, value = seen.slot, seen.value
-        if slot.role == "own" and (value is None or is_flag(value) or type_is(value, type)):
+        if slot.role == "own" and (value is None or is_flag(value) or issubclass(type(value), _CODE)):
             return "flag", signature(seen)
         if is_flag(value):
             return None

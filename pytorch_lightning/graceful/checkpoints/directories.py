@@ -11,7 +11,7 @@ from .files import copy_permissions, remove_checkpoint, set_aside_name
 from .peek import Damaged, peek
 
 _WRITTEN_LAST = ("meta.pt", "latest")
-_PARTS = re.compile(r"meta\.pt|\.metadata(\.tmp)?|__\d+_\d+\.distcp|latest(\.tmp\.\d+)?|checkpoint|zero_to_fp32\.py")
+_PARTS = re.compile(r"meta\.pt|\.metadata(\.tmp)?|__\d+_\d+\.distcp|latest(\.tmp\.\d+)?|checkpoint|zero_to_\w+\.py")
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from .cases import draw_case
 from .jobs import Fork
 from .lives import CRASHES, FILE_FAULTS, STOPS, diary, live
 
+WEIGHTS_ONLY = torch.__version__ >= "2.13"  # older torch pickles a method with the state of SWALR
+
 
 @dataclass
 class Result:
@@ -58,7 +60,7 @@ def read_result(ranks):
 def read_files(directory):
     """Without the empty files of a life that was killed as it began a save, which no later life can tell to be dead."""
     paths = [path for path in Path(directory).rglob("*") if "interrupted" not in path.name]
-    saved = {path: torch.load(path, weights_only=True) for path in paths if path.suffix == ".ckpt"}
+    saved = {path: torch.load(path, weights_only=WEIGHTS_ONLY) for path in paths if path.suffix == ".ckpt"}
     files = {path.name: (each["global_step"], checksum(each["state_dict"])) for path, each in saved.items()}
     markers = {f".unfinished-{header['run']}" for header in map(header_in, saved.values()) if header}
     hidden = [path for path in paths if path.name.startswith(".")]
@@ -80,7 +82,7 @@ def _live_until_fault(case, faults):
 
 def _furthest_saved_step():
     paths = filter(Path.exists, Path().rglob("[!.]*.ckpt"))  # a link can have lost its file
-    steps = [torch.load(path, weights_only=True)["global_step"] for path in paths]
+    steps = [torch.load(path, weights_only=WEIGHTS_ONLY)["global_step"] for path in paths]
     return max(steps, default=0)
 
 

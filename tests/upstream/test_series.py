@@ -8,9 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+from lightning_utilities.core.imports import RequirementCache
 from patched import copy_lightning, fit, fit_with_ctrl_c_in_a_fork, git, load, write_series
 
 from support.jobs import ROOT, Fork, in_new_process, python, wait_for
+
+pytestmark = pytest.mark.skipif(not RequirementCache("lightning>=2.6"), reason="the series is for today's Lightning")
 
 CTRL_CS = int(os.environ.get("UPSTREAM_CTRL_CS", 2))
 EACH_ONCE = {"callback start": 1, "module start": 1, "callback end": 1, "module end": 1}

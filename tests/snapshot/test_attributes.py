@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections import defaultdict, deque, namedtuple
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -287,3 +288,36 @@ def test_an_error_in_our_bookkeeping_only_costs_exactness():
     belongings.walk = lambda *args: 1 / 0
     model, warnings, _ = resumed_model(Model)
     assert model.trainer.global_step == 8 and "ZeroDivisionError" in warnings[0]
+
+
+class Averaging(pl.Callback):
+    """Keeps a copy of the model, and has no ``state_dict``."""
+
+    def on_fit_start(self, trainer, pl_module):
+        self.copy, self.scale = deepcopy(pl_module.net), torch.nn.Parameter(torch.ones(()))
+        self.copy.register_buffer("steps", torch.zeros(()))
+        self.registered = pl_module.net[0], pl_module.net[0].weight
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        self.copy.steps += 1
+        self.scale.data = 0.9 * self.scale.data
+        for average, weight in zip(self.copy.parameters(), pl_module.net.parameters(), strict=True):
+            average.data.lerp_(weight.data, 0.1)
+            weight.data.lerp_(average.data, self.scale.data / self.copy.steps)
+
+
+def stopped_twice(recipe):
+    first = recipe.leg(stop=after_batch(1))
+    second = recipe.leg(1, first.checkpoint, after_batch(5))
+    return [first, second, recipe.leg(2, second.checkpoint)]
+
+
+def test_weights_that_the_module_has_not_registered():
+    recipe = Recipe(callbacks=lambda: [Averaging()])
+    assert_same(stopped_twice(recipe), recipe.leg())
+
+
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true", "bf16-mixed"])
+def test_weights_keep_their_precision(precision):
+    recipe = Recipe(options={"precision": precision})
+    assert_same(stopped_twice(recipe), recipe.leg())

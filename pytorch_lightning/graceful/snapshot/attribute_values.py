@@ -2,7 +2,7 @@
 
 from collections import deque
 from copy import copy
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -42,6 +42,8 @@ def is_flag(value: object) -> bool:
 def copied(value: object, depth: int = 3) -> object:
     """Tensors in a list are not copied: a list grows, but what is in it hardly ever changes."""
     kind = type(value)
+    if kind is torch.nn.Parameter:
+        return copied(cast("torch.Tensor", value).detach())
     if kind in CONTAINERS:
         assert isinstance(value, dict | list | tuple | deque | set | frozenset)
         result = copy(value) if len(value) <= _MAX_COPIED_ITEMS else value

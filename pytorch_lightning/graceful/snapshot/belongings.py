@@ -175,7 +175,7 @@ class Belongings:
         if type(value) not in CONTAINERS and not is_plain(value):
             return "object", (signature(seen), slot.role == "own")
         # What is computed from parameters, as by weight normalization, is computed again.
-        is_derived = type(value) is torch.Tensor and cast("torch.Tensor", slot.value).requires_grad
+        is_derived = type(slot.value) is torch.Tensor and slot.value.requires_grad
         try:
             if is_derived and slot.role != "own":
                 return None
@@ -256,7 +256,9 @@ class Belongings:
     def _put(self, path: Path, value: object, in_place: bool) -> None:
         """In place where training changed it in place, since others may refer to the same object."""
         current = self._value_at(path)
-        if not (in_place and type(current) is type(value) and overwrite(current, value)):
+        if type_is(current, torch.nn.Parameter) and isinstance(value, torch.Tensor):
+            current.data = value.to(current.device)
+        elif not (in_place and type(current) is type(value) and overwrite(current, value)):
             assign(self._value_at(path[:-1]), path[-1], value)
 
     def _value_at(self, path: Path) -> object:

@@ -54,6 +54,8 @@ class Scope:
     max_objects: int
     role_of: Callable[[object], Role | Literal["skip"] | None]
     internals: Callable[[object], Collection[str]] = lambda _: ()
+    # Whether the checkpoint has the weights of this module, or this parameter. It lacks those of a callback's copy.
+    has_weights: Callable[[object], bool] = lambda _: True
     # What a worker shares with the main process is the main process's to restore.
     skips_shared: bool = False
 
@@ -95,7 +97,8 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
         if role in ("own", "library") and (len(parent.path) == 1 or issubclass(type(owner), Dataset | Sampler)):
             packages.setdefault(_package(type(owner)), role)
         internals = scope.internals(owner)
-        for key, value, is_saved in _entries(owner, parent.path, found):
+        is_apart = role in ("own", "library") and type_is(owner, torch.nn.Module) and not scope.has_weights(owner)
+        for key, value, is_saved in _entries(owner, parent.path, found, is_apart):
             if key in internals or (scope.skips_shared and type(value) is torch.Tensor and value.is_shared()):
                 continue
             slot = Slot((*parent.path, key), owner, value, "elsewhere" if is_saved else role, is_data)
@@ -104,7 +107,11 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
                     found.generators.append(slot)
                 seen.add(id(value))
                 continue
-            if role != "foreign" and not issubclass(type(value), torch.nn.Parameter):
+            if type_is(value, torch.nn.Parameter):
+                if role not in ("own", "library") or id(value) in seen or scope.has_weights(value):
+                    continue
+                seen.add(id(value))
+            if role != "foreign":
                 found.attributes.append(slot)
             if _is_worth_entering(value):
                 queue.append((slot, depth + (not issubclass(type(value), torch.nn.Module))))
@@ -179,11 +186,11 @@ def is_unfinished_iterator(value: object) -> bool:
     return issubclass(type(value), Iterator) and not hasattr(type(value), "readable") and not _is_users(type(value))
 
 
-def _entries(owner: object, path: Path, found: Found) -> Iterator[tuple[Key, object, bool]]:
+def _entries(owner: object, path: Path, found: Found, is_apart: bool) -> Iterator[tuple[Key, object, bool]]:
     """The last value says whether a ``state_dict`` has the entry anyway."""
     kind = type(owner)
     if issubclass(kind, torch.nn.Module):
-        yield from module_entries(owner)
+        yield from module_entries(owner, is_apart)
     elif issubclass(kind, dict | list | tuple | deque):
         items = list(islice(_items(owner), MAX_PARTS + 1))
         found.probed += [path] * (len(items) > MAX_PARTS)
@@ -245,7 +252,7 @@ def child(owner: object, key: Key) -> object:
         return owner[key] if isinstance(owner, list | tuple | deque) and key < len(owner) else MISSING
     value = attributes_of(owner).get(key, MISSING)
     if value is MISSING and issubclass(type(owner), torch.nn.Module):
-        return next((value for name, value, _ in module_entries(owner) if name == key), MISSING)
+        return next((value for name, value, _ in module_entries(owner, is_apart=True) if name == key), MISSING)
     return value
 
 

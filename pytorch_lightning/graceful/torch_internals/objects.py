@@ -9,12 +9,14 @@ MODULE_INTERNALS = (*vars(torch.nn.Module()), "_compiled_call_impl")
 LOADER_INTERNALS = ("_iterator", "_IterableDataset_len_called")
 
 
-def module_entries(owner: object) -> Iterator[tuple[str, object, bool]]:
-    """Submodules and buffers, each with whether it is a buffer that the ``state_dict`` has."""
+def module_entries(owner: object, is_apart: bool) -> Iterator[tuple[str, object, bool]]:
+    """Submodules and buffers, each with whether the checkpoint has it. Of a module apart from that, parameters too."""
     module = cast("torch.nn.Module", owner)
     yield from ((name, part, False) for name, part in list(module._modules.items()))
     for name, buffer in list(module._buffers.items()):
-        yield name, buffer, name not in module._non_persistent_buffers_set
+        yield name, buffer, not is_apart and name not in module._non_persistent_buffers_set
+    if is_apart:
+        yield from ((name, each, False) for name, each in list(module._parameters.items()) if each is not None)
 
 
 def is_torch_machinery(kind: type) -> bool:

@@ -40,7 +40,13 @@ def model_scope(trainer: "Trainer", lightning: Namespace, loaders: Iterable[obje
                 return "elsewhere"
         return "own" if issubclass(kind, pl.Callback | pl.LightningDataModule | pl.LightningModule) else None
 
-    return Scope(50_000, role_of, lambda owner: _internals(lightning, cast("type", type(owner))))
+    modules = set(map(id, trainer.lightning_module.modules()))
+    parameters = cache(lambda: set(map(id, trainer.lightning_module.parameters())))
+
+    def has_weights(value: object) -> bool:
+        return id(value) in (modules if issubclass(type(value), torch.nn.Module) else parameters())
+
+    return Scope(50_000, role_of, lambda owner: _internals(lightning, cast("type", type(owner))), has_weights)
 
 
 def data_scope(lightning: Namespace, is_stateful: bool) -> Scope:

@@ -47,6 +47,14 @@ class Resume:
         self._rewound: list[object] = []
         self.notes = list(snapshot.notes)
         self._parts.data.awaited = self._data
+        # Lightning loads the weights first and converts the module to its precision after, which rounds doubles.
+        saved = cast("Mapping[str, torch.Tensor]", checkpoint.get("state_dict", {}))
+        singles = (name for name, each in self._tensors().items() if each.dtype == torch.float32)
+        self._doubles = {name: saved[name] for name in singles if getattr(saved.get(name), "dtype", None) == torch.float64}
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        module = self._trainer.lightning_module
+        return dict([*module.named_parameters(), *module.named_buffers()])
 
     def obstacle(self, header: Header | None, is_unfinished: bool) -> str | None:
         """Why Lightning's own resume has to serve after all. Empty if there is nothing left to train."""
@@ -79,6 +87,9 @@ class Resume:
     def enter_fit_loop(self, world_size_before: int | None) -> None:
         trainer, data = self._trainer, self._parts.data
         end_restart(self._fit_loop)
+        for name, tensor in self._tensors().items() if self._doubles else ():
+            if name in self._doubles and tensor.shape == self._doubles[name].shape:
+                tensor.detach().copy_(self._doubles.pop(name))
         data.states_in_file = list(self._fit_loop._combined_loader_states_to_load)
         self._fit_loop._combined_loader_states_to_load = []
         self._fit_to_ranks(world_size_before or self._saved_ranks)

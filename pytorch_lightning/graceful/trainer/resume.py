@@ -50,7 +50,9 @@ class Resume:
         # Lightning loads the weights first and converts the module to its precision after, which rounds doubles.
         saved = cast("Mapping[str, torch.Tensor]", checkpoint.get("state_dict", {}))
         singles = (name for name, each in self._tensors().items() if each.dtype == torch.float32)
-        self._doubles = {name: saved[name] for name in singles if getattr(saved.get(name), "dtype", None) == torch.float64}
+        self._doubles = {
+            name: saved[name] for name in singles if getattr(saved.get(name), "dtype", None) == torch.float64
+        }
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         module = self._trainer.lightning_module

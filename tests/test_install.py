@@ -7,6 +7,7 @@ import pytorch_lightning
 
 from support.environments import FAULTS, assert_all_end_well, make_environment, run_faults, succeed
 from support.jobs import ROOT
+from support.marks import heavy
 
 
 def digest_of_lightning():
@@ -14,7 +15,7 @@ def digest_of_lightning():
     return hashlib.sha256(b"".join(bytes(path) + path.read_bytes() for path in sources)).hexdigest()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
+@pytest.mark.parametrize("source", ["wheel", *heavy("git URL")])
 def test_install_is_the_only_step_and_uninstall_undoes_it(source):
     python, before = make_environment(), digest_of_lightning()
     pip, offline = (python, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")

@@ -10,6 +10,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loops import _TrainingEpochLoop
 
 from support.jobs import free_port, wait_for
+from support.marks import heavy
 from support.ranks import NEW_INTERPRETERS, assert_stopped_together, finish, run, start, torchrun
 from support.training import Model, loader, make_trainer
 
@@ -20,7 +21,7 @@ STEP_3 = ["on_before_backward", 3]
 PRELOADED = ["preloaded", "preloaded ddp"]
 # One stop and one failure go through every launcher. For the rest, `make test-heavy` has the slow ones.
 ALL = [*PRELOADED, *NEW_INTERPRETERS]
-LAUNCHERS = [*PRELOADED, *(pytest.param(name, marks=pytest.mark.heavy) for name in NEW_INTERPRETERS)]
+LAUNCHERS = [*PRELOADED, *heavy(*NEW_INTERPRETERS)]
 
 
 def assert_status(ended, launcher, expected):
@@ -82,10 +83,10 @@ def test_a_closed_terminal_stops_spawned_ranks_quietly():
 @pytest.mark.parametrize(
     "faults",
     [
-        [[0, *STEP_3, "self SIGTERM"]],
+        *heavy([[0, *STEP_3, "self SIGTERM"]]),
         [[0, *STEP_3, "self SIGTERM"], [1, *STEP_3, "self SIGTERM"]],
         [[1, *STEP_3, "worker SIGTERM"]],
-        [[1, "on_validation_batch_end", 45, "self SIGTERM"]],
+        *heavy([[1, "on_validation_batch_end", 45, "self SIGTERM"]]),
         [[0, "on_validation_batch_end", 39, "self SIGTERM"]],
         [[1, "on_train_epoch_end", 1, "self SIGTERM"]],
     ],
@@ -97,6 +98,7 @@ def test_stops_at_other_places(faults):
     assert_resumes_exactly("preloaded", stopped, assert_stopped_together(stopped, TERMINATED), **plan)
 
 
+@pytest.mark.heavy
 def test_four_ranks_resume_exactly():
     plan = {"devices": 4, "rows": 128}
     stopped = run("preloaded", faults=[[2, *STEP_3, "self SIGINT"]], **plan)

@@ -2,14 +2,15 @@
 
 import pytest
 
+from support.marks import heavy
 from support.reruns import configuration_trial, crash_trial
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.short), *range(1, 10)])
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.short), 1, 2, *heavy(*range(3, 10))])
 def test_stock_undisturbed_and_resumed_runs_agree(seed):
     assert configuration_trial(seed) == "exact"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [*heavy(0), 1, 2, 3])
 def test_several_crashes_in_a_row(seed):
     assert crash_trial(seed) == "exact"

@@ -16,6 +16,7 @@ import torch
 import torchmetrics
 from torch.utils.data import ConcatDataset, DataLoader
 
+from support.marks import heavy
 from support.resumable import Recipe, Scheduled, after_batch, assert_same
 from support.training import Model, Rows
 
@@ -317,7 +318,8 @@ def test_weights_that_the_module_has_not_registered():
     assert_same(stopped_twice(recipe), recipe.leg())
 
 
-@pytest.mark.parametrize("precision", ["64-true", "bf16-true", "bf16-mixed"])
+# bfloat16 uses the matrix units of processors that have them, which CI must not depend on.
+@pytest.mark.parametrize("precision", ["64-true", *heavy("bf16-true", "bf16-mixed")])
 def test_weights_keep_their_precision(precision):
     recipe = Recipe(options={"precision": precision})
     assert_same(stopped_twice(recipe), recipe.leg())

@@ -169,6 +169,7 @@ def stop_everywhere(recipe, whole, in_new_processes=False):
 
 @pytest.mark.fault
 @pytest.mark.short
+@pytest.mark.heavy
 def test_a_stop_at_every_safe_point_in_turn():
     recipe = Recipe(options={"val_check_interval": 2})
     whole = recipe.leg()
@@ -179,10 +180,12 @@ def test_a_stop_at_every_safe_point_in_turn():
         assert_same([stopped, recipe.run(seed=1, resume=stopped.checkpoint)], whole)
 
 
+FURTHER = ["rare draws in workers", "persistent, limited", "stream, persistent", "stateful, persistent", "max_size"]
+MARKS = dict.fromkeys(["persistent", "stream"], pytest.mark.short) | dict.fromkeys(FURTHER, pytest.mark.heavy)
+
+
 @pytest.mark.fault
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.short] * (name in ("persistent", "stream"))) for name in RECIPES]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in RECIPES])
 def test_a_run_that_is_stopped_again_and_again(name):
     whole = RECIPES[name].leg()
     legs = stop_everywhere(RECIPES[name], whole, in_new_processes=name == "plain")
@@ -196,6 +199,7 @@ def test_steps_that_fetch_for_themselves():
     assert_same(stop_everywhere(recipe, whole), whole)
 
 
+@pytest.mark.heavy
 def test_spawned_workers():
     recipe = Recipe(noisy(num_workers=1, multiprocessing_context="spawn"), options={"max_epochs": 1})
     stopped = recipe.leg(stop=after_batch(1))

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from support import deadlocks
 from support.deadlocks import ranks_that_ran_their_hooks, report
 from support.jobs import Fork, output, signal_self, wait_for
+from support.marks import heavy
 from support.training import At, Batches, Model, Rows, Spy, loader, make_trainer
 
 ENDS = {"stop_timeout": (143, "terminated"), "stall_timeout": (1, "stalled")}
@@ -75,7 +76,7 @@ def test_two_ranks_leave_a_deadlock_and_name_the_one_behind(place, setting):
 
 @either_setting
 @pytest.mark.parametrize("kind", ["native", "gil"])
-@pytest.mark.parametrize("launcher", ["ddp", "ddp_fork"])
+@pytest.mark.parametrize("launcher", ["ddp", *heavy("ddp_fork")])
 def test_a_rank_in_native_code_is_ended_and_the_other_runs_its_hooks(launcher, kind, setting):
     statuses, printed = deadlocks.run(launcher, "step", kind, setting)
     assert (*statuses, report()["reason"], ranks_that_ran_their_hooks()) == (*ENDS[setting], [0])
@@ -109,7 +110,7 @@ class Slow(Model):
         self.trainer.strategy.barrier()
 
 
-@pytest.mark.parametrize("options", [{}, {"strategy": "ddp_fork", "devices": 2}], ids=["one", "two"])
+@pytest.mark.parametrize("options", [*heavy({}), {"strategy": "ddp_fork", "devices": 2}], ids=["one", "two"])
 def test_a_slow_but_healthy_run_is_left_alone(options):
     configure(stall_timeout=4, stop_timeout=0.1)
     trainer = make_trainer(max_epochs=1, limit_train_batches=2, **options)
@@ -118,6 +119,7 @@ def test_a_slow_but_healthy_run_is_left_alone(options):
     assert not psutil.Process().children() and signal.getsignal(signal.SIGURG) is signal.SIG_DFL
 
 
+@pytest.mark.heavy
 def test_time_in_which_the_job_is_suspended_does_not_count():
     def fit():
         configure(stall_timeout=3)

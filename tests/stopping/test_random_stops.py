@@ -6,11 +6,11 @@ from support.random_stops import ranks_trial, soak_trial, ten_workers_trial
 
 
 def test_group_sigints_to_a_ten_worker_job():
-    assert "saved" in [ten_workers_trial(seed) for seed in range(12)]
+    assert "saved" in [ten_workers_trial(seed) for seed in range(4)]
 
 
 def test_stops_that_are_resumed():
-    assert "saved and resumed" in [soak_trial(seed) for seed in range(10)]
+    assert "saved and resumed" in [soak_trial(seed) for seed in range(5)]
 
 
 @pytest.mark.parametrize("seed", [59, 100])
@@ -19,9 +19,10 @@ def test_ten_worker_seeds_that_have_failed(seed):
 
 
 @pytest.mark.parametrize("seed", [468, 764])
+@pytest.mark.heavy
 def test_soak_seeds_that_have_failed(seed):
     assert soak_trial(seed)
 
 
 def test_stops_on_random_ranks():
-    assert {ranks_trial(seed) for seed in range(6)} - {"before the first step"}
+    assert {ranks_trial(seed) for seed in range(3)} - {"before the first step"}

@@ -67,6 +67,7 @@ def test_ctrl_c_prints_one_clean_line_and_restores_the_terminal(bar):
     assert saved() and not terminal.screen.cursor.hidden
 
 
+@pytest.mark.heavy
 def test_a_shell_loop_ends():
     terminal = Terminal()
     job = terminal.start(["bash", "-c", f"for run in 1 2; do {sys.executable} {TRAIN} tqdm; done"], run=execute)

@@ -82,6 +82,7 @@ def test_the_command_says_what_is_active():
     assert "PL_GRACEFUL_CHECKPOINT is 'sometimes'" in job.output
 
 
+@pytest.mark.heavy
 def test_it_works_without_what_windows_lacks():
     job = python(SCRIPTS / "without_posix.py")
     assert job.wait() == 0, job.output

@@ -172,6 +172,7 @@ def test_a_stuck_worker_is_still_ended_at_a_normal_end():
     assert last_report(trainer).reason == "finished" and "Exception ignored" not in output()
 
 
+@pytest.mark.heavy
 def test_nothing_leaks_over_50_stopped_fits():
     pids = set()
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.jobs import Fork, members, output, own_group, signal_child, signal_group, wait_for
+from support.marks import heavy, heavy_among
 from support.training import At, Model, Rows, Stream, loader, make_trainer, workers
 
 
@@ -57,7 +58,7 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("data", heavy_among(DATA, "forkserver"))
 def test_a_sigint_to_the_group_or_to_one_worker(data):
     def to_one_worker():
         printed = output().count("Ctrl+C")
@@ -78,7 +79,7 @@ class SignalsWhenUnpickled(Rows):
         signal.raise_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", *heavy("forkserver")])
 def test_a_sigint_to_a_worker_that_is_still_starting(method):
     data = DataLoader(SignalsWhenUnpickled(4000), num_workers=1, multiprocessing_context=method)
     assert assert_clean_interrupt(make_trainer(), data).__cause__ is None
@@ -94,6 +95,7 @@ class SlowToUnpickle(Rows):
         time.sleep(600)
 
 
+@pytest.mark.heavy
 def test_a_starting_worker_is_ended_although_its_fork_server_has_died():
     data = DataLoader(SlowToUnpickle(), num_workers=1, multiprocessing_context="forkserver")
     with pytest.raises(SystemExit):
@@ -101,6 +103,7 @@ def test_a_starting_worker_is_ended_although_its_fork_server_has_died():
     wait_for(lambda: int(Path("worker").read_text()) not in [process.pid for process in members(os.getpid())], 10)
 
 
+@pytest.mark.heavy
 def test_a_closed_terminal_spares_the_resource_tracker_of_spawned_workers():
     trackers = []
 
@@ -163,6 +166,7 @@ def test_torchs_error_is_the_cause():
 
 
 @pytest.mark.short
+@pytest.mark.heavy
 def test_workers_older_than_the_run():
     data = loader(400, num_workers=2, persistent_workers=True)
     list(data)

@@ -9,11 +9,13 @@ import pytorch_lightning as pl
 import torch
 from lightning_graceful import last_report
 from lightning_graceful.trainer import resume_patches
+from lightning_graceful.trainer.resume_files import TrainerFiles
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies.launchers import subprocess_script
 from pytorch_lightning.trainer import call
 from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data._utils import worker
 
 from support.jobs import signal_group, signal_self
@@ -105,3 +107,23 @@ def test_a_keeper_that_cannot_be_made_fails_no_run():
     with pytest.warns(UserWarning, match="not exact.*something private"):
         make_trainer(spy).fit(Model(), loader())
     assert spy.calls["on_train_batch_end"] == 8
+
+
+@pytest.mark.parametrize("options", [{}, {"strategy": "ddp_fork", "devices": 2}], ids=["one", "two"])
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGHUP])
+def test_a_sigterm_exception_that_takes_no_status(signum, options):
+    """Lightning's master sets the status itself."""
+    SIGTERMException.__init__ = lambda self: SystemExit.__init__(self, 143)
+    with pytest.raises(SIGTERMException) as raised:
+        make_trainer(At("on_before_backward", lambda: signal_self(signum), nth=2), **options).fit(Model(), loader())
+    assert (raised.value.code, raised.value.args) == (128 + signum, (128 + signum,))
+
+
+def test_a_checkpointer_that_hides_its_directory_fails_no_resume():
+    first = make_trainer(max_epochs=1)
+    first.fit(Model(), loader())
+    first.save_checkpoint("named.ckpt")
+    TrainerFiles.directory = lambda self: 1 / 0
+    trainer = make_trainer(max_epochs=2)
+    trainer.fit(Model(), loader(), ckpt_path="named.ckpt")
+    assert trainer.global_step == 2 * first.global_step

@@ -27,7 +27,7 @@ from ..stopping.console import surviving_closed_output
 from ..stopping.guardian import show_stacks_and_kill
 from ..stopping.process import describe_exit
 from ..stopping.report import Report, describe, last_report, store_report
-from ..stopping.request import StopRequest
+from ..stopping.request import StopRequest, exit_with
 from ..stopping.run import as_current, current_run
 from ..stopping.shutdown import make_report
 from ..stopping.signals import Listener
@@ -64,10 +64,13 @@ class _Ending:
     pickled_error: bytes | None = None
     traceback: str = ""
     is_chained: bool = False
+    status: object = None
 
-    def error(self) -> BaseException:
+    def error(self, sigterm_exception: type[SystemExit]) -> BaseException:
         assert self.report is not None
         error: BaseException = RankFailedError(self.rank, str(self.report.exception))
+        if self.report.reason == "terminated":  # not every Lightning's can be unpickled
+            error = exit_with(sigterm_exception, self.status)
         with suppress(Exception):
             error = pickle.loads(self.pickled_error or b"")
         if self.report.reason == "failed" or self.report.forced or self.is_chained:
@@ -91,6 +94,7 @@ class _RankMain:
         except BaseException as error:
             ending.rank, ending.traceback = self.trainer.global_rank, "".join(traceback.format_exception(error))
             ending.is_chained = bool(error.__cause__ or error.__context__)
+            ending.status = error.code if isinstance(error, SystemExit) else None
             with suppress(Exception):
                 # Some exceptions pickle without complaint, and come back as something else.
                 if describe(pickle.loads(pickled := pickle.dumps(error))) == describe(error):
@@ -171,11 +175,14 @@ class Launcher:
 
     def _outcome(self, endings: list[_Ending], crash: Exception | None) -> BaseException | None:
         ended_badly = [ending for ending in endings if ending.traceback and ending.report is not None]
-        failures = [ending.error() for ending in ended_badly if ending.report and ending.report.reason == "failed"]
+        sigterm = self._host.sigterm_exception
+        failures = [
+            ending.error(sigterm) for ending in ended_badly if ending.report and ending.report.reason == "failed"
+        ]
         if own := [error for error in failures if not isinstance(error, RankFailedError)]:
             return own[0]
         if forced := [ending for ending in ended_badly if ending.report and ending.report.forced]:
-            return forced[0].error()
+            return forced[0].error(sigterm)
         if isinstance(crash, ProcessExitedException):
             # A rank whose main thread did not answer a deadline exits with the status that its stop would have had.
             signum = crash.exit_code - 128 if self._request.signal and crash.exit_code > 128 else -crash.exit_code
@@ -185,7 +192,7 @@ class Launcher:
             first_rank = self._host.trainer.node_rank * self._host.trainer.num_devices
             return RankFailedError(first_rank + crash.error_index, describe_exit(crash.exit_code))
         if failures or ended_badly:
-            return failures[0] if failures else ended_badly[0].error()
+            return failures[0] if failures else ended_badly[0].error(sigterm)
         return crash or (None if self._request.signal is None else self._request.take_exception())
 
     def _mark_interrupted(self, report: Report, error: BaseException) -> None:

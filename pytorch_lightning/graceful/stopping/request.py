@@ -23,6 +23,13 @@ REPEAT_SECONDS = 1.0
 ANSWER_SECONDS = 2.0
 
 
+def exit_with(kind: type[SystemExit], status: object) -> SystemExit:
+    """Lightning's ``SIGTERMException`` takes a status in some versions and refuses one in others."""
+    error = kind()
+    SystemExit.__init__(error, status)
+    return error
+
+
 class Phase(Enum):
     STARTING = auto()  # nothing to protect yet: any request raises on the spot
     WORKING = auto()  # only a forced request raises on the spot
@@ -150,7 +157,7 @@ class StopRequest:
             error = KeyboardInterrupt()
         else:
             is_hangup = self.signal == getattr(signal, "SIGHUP", -1)
-            error = self._sigterm_exception(128 + (signal.SIGHUP if is_hangup else signal.SIGTERM))
+            error = exit_with(self._sigterm_exception, 128 + (signal.SIGHUP if is_hangup else signal.SIGTERM))
         if self._cause is not None and not self.is_ending:
             error.__cause__ = self._cause
         return error

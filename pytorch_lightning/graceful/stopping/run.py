@@ -73,7 +73,7 @@ class Run:
         self.has_stopped_safely = False
         self.was_fetch_cut = False
         self.is_tuning = False
-        self._batch_began = time.monotonic()
+        self._batch_began = time.perf_counter()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -115,13 +115,13 @@ class Run:
         return not self.host.is_in_hook or self.is_tuning
 
     def before_epoch(self) -> None:
-        self._batch_began = time.monotonic()
+        self._batch_began = time.perf_counter()
         if self.peers.is_stop_due(Point.TRAINING):
             self._stop_unless_put_off()
 
     def before_batch(self) -> None:
         """Every training step pays for this."""
-        now, before = time.monotonic(), self._batch_began
+        now, before = time.perf_counter(), self._batch_began
         self._batch_began = now
         if self.peers.is_stop_due(Point.TRAINING, self.host.batches_to_step * (now - before)):
             is_long = self.peers.seconds_to_step > ACCUMULATION_SECONDS

@@ -87,11 +87,11 @@ class Loading:
         trainer, keeper = self._trainer, self._keeper
         header = self.header = stored.header_in(checkpoint)
         keeper.source = path
-        if self.choice.header is not None:
-            with suppress(Exception):
+        with suppress(Exception):  # the resume matters more than the old files
+            if self.choice.header is not None:
                 keeper.files.take_over_checkpointers(checkpoint, self.choice.later)
-        else:
-            keeper.branch_off(path, header)
+            else:
+                keeper.branch_off(path, header)
         if stored.KEY not in checkpoint:
             return None
         is_ordinary = header is not None and header["occasion"] in ("ordinary", "hook")

@@ -31,7 +31,7 @@ class Timed(Spy):
 
     def __init__(self, seconds):
         super().__init__()
-        run_module.time = SimpleNamespace(monotonic=lambda: seconds * self.calls["on_train_batch_end"])
+        run_module.time = SimpleNamespace(perf_counter=lambda: seconds * self.calls["on_train_batch_end"])
 
     def called(self, hook, trainer):
         super().called(hook, trainer)

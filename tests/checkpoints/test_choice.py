@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure
 from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
 
 from support.jobs import ROOT, Fork, output, signal_self, wait_for
 from support.training import At, Model, loader, make_trainer, weights
@@ -225,3 +226,10 @@ def test_the_automatic_interval_follows_the_time_of_a_save(seconds, interval):
         while not schedule.is_due():
             now[0] += 1
         assert interval <= now[0] - began <= interval + 1
+
+
+def test_a_script_that_lists_the_default_directory_after_a_crash_finds_only_checkpoints():
+    ended(9, directory=None, logger=CSVLogger("logs", ""))
+    assert names("logs/version_0/checkpoints") == ["epoch=1-step=8.ckpt"]
+    assert start(directory=None, logger=CSVLogger("logs", "")) == 8
+    assert not list(Path("logs").rglob(".*"))

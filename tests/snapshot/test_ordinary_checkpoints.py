@@ -226,3 +226,17 @@ def test_a_stored_checkpoint_of_format_2_resumes():
     whole = json.loads((ROOT / "tests/fixtures/format-2.json").read_text())
     assert not resumed.warnings
     torch.testing.assert_close([event[-1] for event in batches(resumed)], whole["last batches"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("options", [{"save_on_train_epoch_end": True}, {"every_n_train_steps": 3}])
+def test_on_train_start_sees_the_resumed_run_as_in_stock(options):
+    def seen_at_the_start():
+        seen = []
+        note = At("on_train_start", lambda: seen.extend([trainer.current_epoch, trainer.fit_loop.restarting]))
+        trainer = make_trainer(note, max_epochs=3)
+        trainer.fit(Model(), loader(), loader(), ckpt_path=kept()[0])
+        return seen
+
+    make_trainer(*saving(**options)(), max_epochs=1).fit(Model(), loader(), loader())
+    assert in_new_process(seen_at_the_start) == in_new_process(seen_at_the_start, env={"PL_GRACEFUL": "0"})

@@ -95,3 +95,12 @@ def test_the_report_keeps_the_fields_of_every_format(version):
     assert old["format"] == version and (set(old) == set(new) if version == new["format"] else set(old) < set(new))
     assert all(set(old[name][0]) == set(new[name][0]) for name in ("steps", "workers"))
     assert all(old[name] == new[name] for name in ("call", "reason", "signal", "exception", "epoch", "step"))
+
+
+def test_a_sigterm_that_a_library_has_noted_on_the_trainer_stays_noted():
+    trainer = make_trainer(
+        At("on_train_batch_end", lambda: setattr(trainer._signal_connector, "received_sigterm", True))
+    )
+    with pytest.raises(SystemExit):
+        trainer.fit(Model(), loader())
+    assert trainer.received_sigterm

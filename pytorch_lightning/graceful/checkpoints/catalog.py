@@ -128,7 +128,7 @@ def _names_on(shelf: Shelf) -> frozenset[str]:
     fs, root = url_to_fs(shelf.directory)
     fs.invalidate_cache(root)
     found = fs.find(root, maxdepth=shelf.depth, withdirs=True) if fs.exists(root) else []
-    return frozenset(posixpath.relpath(path, root) for path in found)
+    return frozenset(posixpath.relpath(path, root) for path in found) | markers.all_unfinished(shelf.directory)
 
 
 def free_path(directory: str, prefix: str, epoch: int, step: int) -> str:

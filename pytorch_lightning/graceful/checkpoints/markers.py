@@ -6,9 +6,11 @@ finishes leaves what it would in stock. A stop checkpoint stands for an unfinish
 
 import os
 import posixpath
+import re
 import sys
 from contextlib import suppress
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
@@ -30,8 +32,26 @@ def passed(checkpoint_name: str) -> str:
     return f".{checkpoint_name.replace('ckpt_', 'ckpt-')}.passed"
 
 
-def mark_unfinished(directory: str, run: str) -> None:
+def _home(directory: str) -> tuple[AbstractFileSystem, str]:
+    """Scripts take whatever they find in a logger's ``checkpoints`` for one, so that has its markers one level up."""
     fs, root = url_to_fs(directory)
+    return fs, re.sub(r"(/version_\d+)/checkpoints/?$", r"\1", root)
+
+
+def all_unfinished(directory: str) -> set[str]:
+    fs, root = _home(directory)
+    fs.invalidate_cache(root)
+    paths = fs.ls(root, detail=False) if fs.exists(root) else []
+    return {name for name in map(posixpath.basename, paths) if name.startswith(unfinished(""))}
+
+
+def is_unfinished(directory: str, run: str) -> bool:
+    fs, root = _home(directory)
+    return bool(fs.exists(posixpath.join(root, unfinished(run))))
+
+
+def mark_unfinished(directory: str, run: str) -> None:
+    fs, root = _home(directory)
     path = posixpath.join(root, unfinished(run))
     fs.makedirs(root, exist_ok=True)
     if sys.platform == "win32" or not isinstance(fs, LocalFileSystem):
@@ -48,7 +68,7 @@ def release(run: str) -> None:
 
 
 def is_alive(directory: str, run: str) -> bool:
-    fs, root = url_to_fs(directory)
+    fs, root = _home(directory)
     if run in _locked or sys.platform == "win32" or not isinstance(fs, LocalFileSystem):
         return run in _locked
     with suppress(OSError), open(posixpath.join(root, unfinished(run)), "rb") as marker:
@@ -61,7 +81,7 @@ def is_alive(directory: str, run: str) -> bool:
 
 def mark_finished(directory: str, run: str) -> None:
     release(run)
-    fs, root = url_to_fs(directory)
+    fs, root = _home(directory)
     with suppress(FileNotFoundError):
         fs.rm_file(posixpath.join(root, unfinished(run)))
 

@@ -47,7 +47,8 @@ class Shutdown:
     def _first_steps(self) -> Iterator[NamedStep]:
         run = self._run
         run.host.set_status("interrupted")
-        run.host.set_received_sigterm(run.request.signal in run.listener.like_sigterm)
+        if run.request.signal in run.listener.like_sigterm:
+            run.host.set_received_sigterm(True)
         run.workers.silence()
         run.listener.flush_notices()
         yield "restore model", run.leftovers.restore_model

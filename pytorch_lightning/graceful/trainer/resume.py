@@ -124,6 +124,20 @@ class Resume:
             stage["loaders"] = list(map(approximation.borrowed, stage["loaders"]))
             stage["build"] = stage["build"] and {"epoch": stage["build"]["epoch"], "belongings": {}}
 
+    @contextmanager
+    def starting_training(self) -> Iterator[None]:
+        """``on_train_start`` sees what it would in stock: a restart, and an epoch that was ending as over."""
+        epochs, ended = vars(self._fit_loop.epoch_progress.current), int(self.place == "epoch end")
+        will_validate = self._epoch_loop._should_check_val_epoch()  # or its loaders would be built an epoch early
+        epochs["processed"] += ended
+        self._fit_loop._restarting = True
+        try:
+            with shadowed(self._epoch_loop, "_should_check_val_epoch", lambda: will_validate):
+                yield
+        finally:
+            self._fit_loop._restarting = False
+            epochs["processed"] -= ended
+
     @property
     def has_work_left(self) -> bool:
         """The last step is not the end of the work, if its validation or its epoch's end has yet to come."""

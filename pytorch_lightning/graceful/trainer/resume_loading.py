@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from fsspec.core import url_to_fs
-
 from ..checkpoints import markers, slurm
 from ..checkpoints.catalog import REQUEUE_NAME, Catalog, is_same_place
 from ..checkpoints.choice import AllDamaged, Choice, Chooser, Request
@@ -127,5 +125,4 @@ class Loading:
 
 
 def _is_unfinished(path: str, header: Header) -> bool:
-    fs, name = url_to_fs(os.path.dirname(path))
-    return bool(fs.exists(f"{name}/{markers.unfinished(header['run'])}")) or not header["is_at_limit"]
+    return markers.is_unfinished(os.path.dirname(path), header["run"]) or not header["is_at_limit"]

@@ -208,6 +208,7 @@ PATCHES = (
     Patch(f"{_TRAINER}._run_sanity_check", "self", _steered(_sanity_check)),
     Patch(f"{_FIT}.run", "self", _just(Steering.run_fit_loop)),
     Patch(f"{_FIT}.done", "self", _just(Steering.is_fit_done)),
+    Patch(f"{_FIT}.on_run_start", "self", _just(Steering.start_training)),
     Patch(f"{_FIT}.on_advance_start", "self", _just(Steering.start_epoch)),
     Patch(f"{_FIT}.on_advance_end", "self", _just(Steering.end_epoch)),
     Patch(f"{_EPOCH}.on_run_start", "self data_fetcher", _steered(_start_loaders)),

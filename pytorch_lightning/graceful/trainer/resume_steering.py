@@ -142,6 +142,10 @@ class Steering:
             False if self._resume is not None and self._resume.has_work_left and not self._run.is_tuning else original()
         )
 
+    def start_training(self, original: Callable[[], None]) -> None:
+        with nullcontext() if self._resume is None or self._run.is_tuning else self._resume.starting_training():
+            original()
+
     def _before(self, place: Place) -> AbstractContextManager[None]:
         return self.follower.before(place) if self._is_training_for_real else nullcontext()
 

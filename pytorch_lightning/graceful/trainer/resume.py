@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -44,6 +45,7 @@ class Resume:
         self._is_borrowed = run.trainer.global_rank >= saved_ranks
         self._saved_ranks = saved_ranks
         self._is_unfinished = self._is_in_first_epoch = True
+        self._was_restarting = False
         self._rewound: list[object] = []
         self.notes = list(snapshot.notes)
         self._parts.data.awaited = self._data
@@ -88,6 +90,7 @@ class Resume:
 
     def enter_fit_loop(self, world_size_before: int | None) -> None:
         trainer, data = self._trainer, self._parts.data
+        self._was_restarting = self._fit_loop.restarting
         end_restart(self._fit_loop)
         for name, tensor in self._tensors().items() if self._doubles else ():
             if name in self._doubles and tensor.shape == self._doubles[name].shape:
@@ -126,13 +129,13 @@ class Resume:
 
     @contextmanager
     def starting_training(self) -> Iterator[None]:
-        """``on_train_start`` sees what it would in stock: a restart, and an epoch that was ending as over."""
+        """``on_train_start`` sees what it would in stock: Lightning's restart flag, and an ending epoch as over."""
         epochs, ended = vars(self._fit_loop.epoch_progress.current), int(self.place == "epoch end")
         will_validate = self._epoch_loop._should_check_val_epoch()  # or its loaders would be built an epoch early
         epochs["processed"] += ended
-        self._fit_loop._restarting = True
+        self._fit_loop._restarting = self._was_restarting
         try:
-            with shadowed(self._epoch_loop, "_should_check_val_epoch", lambda: will_validate):
+            with shadowed(self._epoch_loop, "_should_check_val_epoch", partial(bool, will_validate)):
                 yield
         finally:
             self._fit_loop._restarting = False

@@ -49,14 +49,22 @@ class Stop(NamedTuple):
 
 
 def raw_write(model: Large) -> float:
+    """Where a stop would save: a virtual machine is far slower to give the page cache memory that is new to it."""
+    moments = []
+
+    def write() -> None:
+        moments.append(time.perf_counter())
+        with open("raw", "wb") as file:
+            for layer in model.layers:
+                file.write(layer.detach().numpy())
+            file.flush()
+            os.fsync(file.fileno())
+        moments.append(time.perf_counter())
+
     os.sync()  # so that no write pays for the one before
-    began = time.perf_counter()
-    with open("raw", "wb") as file:
-        for layer in model.layers:
-            file.write(layer.detach().numpy())
-        file.flush()
-        os.fsync(file.fileno())
-    return time.perf_counter() - began
+    writer = At("on_train_batch_end", write, STOPPED_STEP)
+    make_trainer(writer, max_steps=STOPPED_STEP, enable_checkpointing=False).fit(model, loader(400))
+    return moments[1] - moments[0]
 
 
 def stop(model: Large) -> Stop:
@@ -94,7 +102,7 @@ def _saved_bytes() -> int:
     return sum(path.stat().st_size for path in Path().rglob("*.ckpt"))
 
 
-def main(gigabytes: float = 1, rounds: float = 3) -> None:
+def main(gigabytes: float = 1, rounds: float = 5) -> None:
     model = Large(gigabytes)
     writes, stops = zip(*((measure(raw_write, model), measure(stop, model)) for _ in range(int(rounds))), strict=True)
     pauses = measure(autosave_pauses, model, int(rounds), env={"PL_GRACEFUL_AUTOSAVE": "1s"})

@@ -123,6 +123,8 @@ class Run:
         """Every training step pays for this."""
         now, before = time.perf_counter(), self._batch_began
         self._batch_began = now
+        if self.request.signal is None and type(self.peers) is Alone:
+            return
         if self.peers.is_stop_due(Point.TRAINING, self.host.batches_to_step * (now - before)):
             is_long = self.peers.seconds_to_step > ACCUMULATION_SECONDS
             if not self.host.is_accumulating or (is_long and self._can_stop_within_accumulation()):

@@ -6,7 +6,7 @@ from support.marks import heavy
 from support.reruns import configuration_trial, crash_trial
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.short), 1, 2, *heavy(*range(3, 10))])
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.short), 1, 138, *heavy(*range(2, 10))])
 def test_stock_undisturbed_and_resumed_runs_agree(seed):
     assert configuration_trial(seed) == "exact"
 

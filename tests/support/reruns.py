@@ -130,8 +130,15 @@ def assert_agree(got, expected):
     assert got.best == expected.best, f"the best model is {got.best!r}, and should be {expected.best!r}"
 
 
+class WithinAccumulation(AssertionError):
+    """After a crash, the furthest file was an ordinary one from inside an accumulation, which holds no gradients."""
+
+
 def assert_exact(case, faults, expected):
     got = disturbed(case, faults)
+    has_crashed = any(kind in CRASHES for kind, *_ in faults)
+    if has_crashed and any("saved within an accumulation" in text for (text,) in got.entries("warning")[:1]):
+        raise WithinAccumulation(got.entries("warning"))
     try:
         assert not got.entries("warning"), got.entries("warning")
         assert_agree(got, expected)
@@ -151,6 +158,8 @@ def _trial(chooser, ranks, kinds):
             places, rank = (whole.changes, 0) if kind in FILE_FAULTS else (whole.hooks, chooser.randrange(ranks))
             faults.append((kind, chooser.randint(1, max(4, places // count)), rank))
         got = assert_exact(case, faults, stock)
+    except WithinAccumulation:
+        return "not exact, and warned of an accumulation"
     except AssertionError as error:
         raise AssertionError(f"{error}\ncase = {case}\nfaults = {faults}") from None
     return "exact" if len(got.entries("start")) > 1 else "exact, with no resume"

@@ -113,9 +113,9 @@ class CsvLog(_VersionedLog):
         fs, path = url_to_fs(self._path)
         if content:
             write_whole(self._path, content)
-        elif self.logger.version != mark["version"]:
-            return
         elif fs.exists(path):
+            if self.logger.version != mark["version"]:
+                return
             fs.rm_file(path)
         writer = self.logger.experiment
         writer.metrics_keys = list(mark["columns"])

@@ -25,8 +25,9 @@ test: .venv/installed
 test-stock: .venv/installed
 	$(BIN)/python $(PYTEST) --stock
 
+# One test here kills a rank at 26 places, and the other rank takes about 3 s to be released each time.
 test-heavy: .venv/installed
-	$(BIN)/python -m pytest -q -m heavy
+	WATCHDOG_SECONDS=600 $(BIN)/python -m pytest -q -m heavy
 
 # These lay their libraries over the development environment, where TensorBoard would become the default logger.
 .PHONY: test-loggers test-sharded test-slurm

@@ -1,4 +1,4 @@
-"""Copies, compares and overwrites the value of one attribute, at a cost that does not grow with its size."""
+"""Copies and compares the value of one attribute, at a cost that does not grow with its size."""
 
 from collections import deque
 from copy import copy
@@ -49,7 +49,8 @@ def copied(value: object, depth: int = 3) -> object:
         result = copy(value) if len(value) <= _MAX_COPIED_ITEMS else value
         if depth and len(value) <= 256 and isinstance(result, dict | list):
             for key, item in list(result.items() if isinstance(result, dict) else enumerate(result)):
-                if isinstance(result, dict) or type(item) in CONTAINERS or len(result) <= 16:
+                is_weight = type(item) is torch.nn.Parameter  # it is followed on its own, or the checkpoint has it
+                if not is_weight and (isinstance(result, dict) or type(item) in CONTAINERS or len(result) <= 16):
                     result[key] = copied(item, depth - 1)
         return result
     if kind is torch.Tensor or kind is np.ndarray:
@@ -66,23 +67,3 @@ def if_small(value: object) -> object:
     if is_plain(value) and isinstance(value, torch.Tensor | np.ndarray):
         return value if (isinstance(value, np.ndarray) or is_dense(value)) and value.nbytes <= _SMALL_BYTES else MISSING
     return value if type(value) is list and len(value) <= 256 and is_plain(value) else MISSING
-
-
-def overwrite(current: object, value: object) -> bool:
-    if isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
-        if (current.shape, current.dtype) != (value.shape, value.dtype):
-            return False
-        current.detach().copy_(value)
-    elif isinstance(current, np.ndarray) and isinstance(value, np.ndarray):
-        if (current.shape, current.dtype) != (value.shape, value.dtype):
-            return False
-        current[...] = value
-    elif isinstance(current, list | deque) and isinstance(value, list | deque):
-        current.clear()
-        current.extend(value)
-    elif isinstance(current, dict | set) and isinstance(value, dict | set):
-        current.clear()
-        current.update(value)
-    else:
-        return False
-    return True

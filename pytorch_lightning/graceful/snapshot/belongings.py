@@ -7,7 +7,7 @@ text is often a temporary path, and a number can come from a clock. Those are le
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, MethodType
 from typing import Literal, NamedTuple, cast
 
@@ -15,8 +15,9 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from ..torch_internals.objects import version_of
-from . import clocks, generators, stamps
-from .attribute_values import Seen, copied, if_small, is_flag, overwrite, signature
+from . import aliases, clocks, generators, stamps
+from .attribute_values import Seen, copied, if_small, is_flag, signature
+from .in_place import Addresses, Kept, addresses, kept_parts, merged, with_part
 from .values import CONTAINERS, Unstorable, dumps, loads
 from .walk import (
     MAX_PARTS,
@@ -37,11 +38,13 @@ from .walk import (
 MAX_DATA_BYTES = 1_000_000
 
 Kind = Literal[
-    "global", "generator", "stamp", "number", "value", "mutated", "flag", "clock", "object", "lost", "note", "rewind"
-]
+    "global", "generator", "stamp", "number", "value", "mutated", "aliases",
+    "flag", "clock", "object", "lost", "note", "rewind",
+]  # fmt: skip
 Entry = tuple[Kind, object]
-"""The first six kinds hold a state. The others hold a signature to compare with, or a reason."""
+"""The first seven kinds hold a state. The others hold a signature to compare with, or a reason."""
 Changes = dict[Path, Entry]
+_Mutation = tuple[bytes, Kept]
 _RESTORED = ("number", "value", "mutated")
 _NUMBERS = (int, float)
 _CODE = (type, FunctionType, MethodType)
@@ -49,7 +52,7 @@ _CODE = (type, FunctionType, MethodType)
 
 class Original(NamedTuple):
     signature: object
-    identity: int
+    addresses: Addresses
     small_value: object
     length: int
 
@@ -132,13 +135,13 @@ class Belongings:
         view = self.look()
         before, after = (each.attributes for each in earlier or (view, view))
         self.baseline = {
-            path: Original(signature(seen), id(seen.slot.value), if_small(seen.value), _length(seen.value))
+            path: Original(signature(seen), addresses(seen.slot), if_small(seen.value), _length(seen.value))
             for path, seen in view.attributes.items()
             if earlier is None or path not in after or _is_same(after[path], before.get(path))
         }
 
     def _original(self, path: Path) -> Original:
-        return self.baseline.get(path, Original(MISSING, 0, MISSING, -1))
+        return self.baseline.get(path, Original(MISSING, {}, MISSING, -1))
 
     def changes(self, view: View, limit: float, now: View | None = None, library_limit: float = 0) -> Changes:
         """With ``now``, also what a ``state_dict`` saves, where that has changed since the view.
@@ -162,7 +165,18 @@ class Belongings:
         for path in view.probed:
             if any(other[: len(path)] == path and other != path for other in changes):
                 changes[(*path, "…")] = ("note", "has too many parts to follow them all")
-        return changes
+        return changes | self._aliases(view, changes)
+
+    def _aliases(self, view: View, changes: Changes) -> Changes:
+        restored: dict[Path, tuple[Slot, Kept]] = {
+            path: (view.attributes[path].slot, cast("_Mutation", state)[1] if kind == "mutated" else {})
+            for path, (kind, state) in changes.items()
+            if kind in ("value", "mutated")
+        }
+        roots = (Slot((name,), None, root, "own", False) for name, root in self._roots().items())
+        others = (seen.slot for path, seen in view.attributes.items() if path not in restored)
+        found = list(aliases.find(list(restored.values()), chain(roots, others)))
+        return {("", "aliases"): ("aliases", found)} if found else {}
 
     def _entry(self, seen: Seen, limit: float) -> Entry | None:
         slot, value = seen.slot, seen.value
@@ -183,7 +197,8 @@ class Belongings:
         except Unstorable as reason:
             is_needed = not (is_derived or _is_followed_by_item(value, self._original(slot.path)))
             return ("lost", (signature(seen), str(reason))) if is_needed else None
-        return "mutated" if id(slot.value) == self._original(slot.path).identity else "value", data
+        kept = kept_parts(slot, self._original(slot.path).addresses)
+        return ("mutated", (data, kept)) if kept else ("value", data)
 
     def contents(self) -> dict[Path, object]:
         """Checksums of what the datasets and samplers held at first, by which to know them again."""
@@ -208,7 +223,7 @@ class Belongings:
             is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
             if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
                 with suppress(TypeError):  # an item of a tuple
-                    self._put(path, copied(original.small_value), id(seen.slot.value) == original.identity)
+                    self._put(path, copied(original.small_value), kept_parts(seen.slot, original.addresses))
         self.apply({path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}, notes)
         self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
         self._last_numbers = None  # what was restored is no clock's
@@ -236,30 +251,43 @@ class Belongings:
     def apply(self, changes: Changes, notes: list[str]) -> None:
         if states := {str(path[1]): state for path, (kind, state) in changes.items() if kind == "global"}:
             generators.set_global_states(states)
-        for path, (kind, state) in sorted(changes.items(), key=lambda item: (len(item[0]), item[1][0] == "stamp")):
+        for path, (kind, state) in sorted(changes.items(), key=_order_of_restoring):
             try:
                 if kind == "generator":
                     self._put_generator(path, *cast("generators.GeneratorState", state))
                 elif kind == "stamp":
                     stamps.renew(self._value_at(path[:-1]), stamps.Stamp._make(cast("tuple[object, ...]", state)))
+                elif kind == "mutated":
+                    data, kept = cast("_Mutation", state)
+                    self._put(path, loads(data), kept)
                 elif kind in _RESTORED:
-                    self._put(path, state if kind == "number" else loads(cast("bytes", state)), kind == "mutated")
+                    self._put(path, state if kind == "number" else loads(cast("bytes", state)), {})
+                elif kind == "aliases":
+                    for alias in map(aliases.Alias._make, cast("list[tuple[object, ...]]", state)):
+                        path = alias.attribute  # for the note
+                        self._put_alias(alias, is_restored=path in changes)
             except Exception as error:
                 is_gone = any(self._value_at(path[:-1]) is nothing for nothing in (MISSING, None))
                 notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
 
     def _put_generator(self, path: Path, kind: str, state: object) -> None:
         if generators.kind_of(self._value_at(path)) != kind:
-            self._put(path, generators.make(kind), in_place=False)
+            self._put(path, generators.make(kind), {})
         generators.set_state(self._value_at(path), state)
 
-    def _put(self, path: Path, value: object, in_place: bool) -> None:
-        """In place where training changed it in place, since others may refer to the same object."""
+    def _put(self, path: Path, value: object, kept: Kept) -> None:
         current = self._value_at(path)
-        if type_is(current, torch.nn.Parameter) and isinstance(value, torch.Tensor):
-            current.data = value.to(current.device)
-        elif not (in_place and type(current) is type(value) and overwrite(current, value)):
+        value = merged(current, value, {(): False} | kept if type_is(current, torch.nn.Parameter) else kept)
+        if value is not current:
             assign(self._value_at(path[:-1]), path[-1], value)
+
+    def _put_alias(self, alias: aliases.Alias, is_restored: bool) -> None:
+        current = self._value_at(alias.attribute)
+        if not is_restored or type_is(current, torch.nn.Parameter):
+            return
+        part = aliases.in_place_of(reduce(child, alias.keys, current), self._value_at(alias.origin), alias.window)
+        if part is not MISSING:
+            self._put(alias.attribute, with_part(current, alias.keys, part), {})
 
     def _value_at(self, path: Path) -> object:
         return reduce(child, path, cast("object", dict(self._roots())))
@@ -275,6 +303,11 @@ class Belongings:
                     yield f"{name_of(path)} was taken for a time, and left as it was"
             elif _differs(seen, detail if kind == "flag" else cast("tuple[object, bool]", detail)[0]):
                 yield f"{name_of(path)} was changed by training, and is not what it was"
+
+
+def _order_of_restoring(change: tuple[Path, Entry]) -> tuple[bool, int, bool]:
+    path, (kind, _) = change
+    return kind == "aliases", len(path), kind == "stamp"
 
 
 def _is_inside(path: Path, others: Collection[Path]) -> bool:

@@ -1,0 +1,115 @@
+"""What training has changed in place is restored in place, at any depth: an optimizer or a weight may share it."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
+
+import numpy as np
+import torch
+
+from .values import CONTAINERS, SCALARS
+from .walk import MAX_PARTS, Path, Slot, child, type_is
+
+MAX_ITEMS = 10_000
+
+Addresses = dict[Path, tuple[int, int]]
+"""For each part that can change, by its keys inside the attribute: the object's id, and where its numbers are."""
+Kept = dict[Path, bool]
+"""The parts that are the objects that they were, each with whether its numbers are still in the same memory."""
+
+
+def is_in_memory(value: object) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not type_is(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+def mutable_parts(slot: Slot) -> Iterator[tuple[Path, object]]:
+    """The value itself first."""
+    queue: deque[tuple[Path, object]] = deque([((), slot.value)])
+    items_left = MAX_PARTS if slot.is_data else MAX_ITEMS
+    while queue:
+        keys, part = queue.popleft()
+        kind = type(part)
+        if (kind in CONTAINERS and kind not in (tuple, frozenset)) or kind is np.ndarray or is_in_memory(part):
+            yield keys, part
+        if kind in CONTAINERS and isinstance(part, dict | list | tuple | deque):
+            items = list(islice(part.items() if isinstance(part, dict) else enumerate(part), items_left))
+            items_left -= len(items)
+            queue += (
+                ((*keys, key), item) for key, item in items if type(key) in (str, int) and type(item) not in SCALARS
+            )
+
+
+def addresses(slot: Slot) -> Addresses:
+    return {keys: (id(part), _address(part)) for keys, part in mutable_parts(slot)}
+
+
+def _address(part: object) -> int:
+    if isinstance(part, np.ndarray):
+        return part.ctypes.data
+    return part.data_ptr() if isinstance(part, torch.Tensor) else 0
+
+
+def kept_parts(slot: Slot, before: Addresses) -> Kept:
+    """A new tensor can get the id of a freed one, but not its memory too while something else has that."""
+    kept = {}
+    for keys, part in mutable_parts(slot) if before else ():
+        identity, address = before.get(keys, (0, 0))
+        is_trained = isinstance(part, torch.Tensor) and part.requires_grad and part.is_leaf
+        if identity == id(part) and (is_trained or address == _address(part)):
+            kept[keys] = address == _address(part)
+    return kept
+
+
+def merged(current: object, value: object, kept: Kept) -> object:
+    """``value``, made of the kept parts of ``current``, which get its contents."""
+    for keys in sorted(kept, key=len, reverse=True):
+        part = reduce(child, keys, current)
+        if _overwrite(part, reduce(child, keys, value), is_same_memory=kept[keys]):
+            value = with_part(value, keys, part)
+    return value
+
+
+def with_part(container: object, keys: Path, part: object) -> object:
+    """Changes what it can, and makes tuples anew."""
+    if not keys:
+        return part
+    item = with_part(child(container, keys[0]), keys[1:], part)
+    if isinstance(container, tuple):
+        return tuple(item if index == keys[0] else each for index, each in enumerate(container))
+    container[keys[0]] = item  # type: ignore[index]
+    return container
+
+
+def _overwrite(current: object, value: object, is_same_memory: bool) -> bool:
+    if type_is(current, torch.Tensor) and isinstance(value, torch.Tensor):
+        return _overwrite_tensor(current, value.to(current.device), is_same_memory)
+    if type(current) is not type(value):
+        return False
+    if isinstance(current, np.ndarray) and isinstance(value, np.ndarray):
+        if (current.shape, current.dtype) != (value.shape, value.dtype):
+            return False
+        if current.flags.writeable:
+            current[...] = value
+    elif isinstance(current, list | deque) and isinstance(value, list | deque):
+        current.clear()
+        current.extend(value)
+    elif isinstance(current, dict | set) and isinstance(value, dict | set):
+        current.clear()
+        current.update(value)
+    else:
+        return False
+    return True
+
+
+def _overwrite_tensor(current: torch.Tensor, value: torch.Tensor, is_same_memory: bool) -> bool:
+    if is_same_memory and (current.shape, current.dtype) == (value.shape, value.dtype):
+        if not torch.equal(current, value):  # an expanded tensor, for one, cannot be written to
+            current.detach().copy_(value)
+        return True
+    if current.requires_grad and current.is_leaf:
+        current.data = value
+        return True
+    return False

@@ -37,9 +37,8 @@ def mutable_parts(slot: Slot) -> Iterator[tuple[Path, object]]:
         if kind in CONTAINERS and isinstance(part, dict | list | tuple | deque):
             items = list(islice(part.items() if isinstance(part, dict) else enumerate(part), items_left))
             items_left -= len(items)
-            queue += (
-                ((*keys, key), item) for key, item in items if type(key) in (str, int) and type(item) not in SCALARS
-            )
+            inner = ((key, item) for key, item in items if type(key) in (str, int) and type(item) not in SCALARS)
+            queue += (((*keys, key), item) for key, item in inner)
 
 
 def addresses(slot: Slot) -> Addresses:

@@ -228,3 +228,20 @@ def test_a_step_has_no_collective_but_the_gradients():
     trainer = make_trainer(hooks, strategy="ddp_fork", devices=2, max_epochs=1, enable_checkpointing=False)
     trainer.fit(Quiet(), loader(64))
     assert trainer.state.finished
+
+
+class SignalsAsItIsPickled(Exception):
+    """torch's launcher sends SIGTERM to the other ranks once one has exited, which may be at this very moment."""
+
+    def __reduce__(self):
+        signal.raise_signal(signal.SIGTERM)
+        return super().__reduce__()
+
+
+def test_a_signal_after_a_ranks_call_does_not_lose_how_it_ended():
+    def fail(*args):
+        raise SignalsAsItIsPickled
+
+    trainer = make_trainer(LambdaCallback(on_train_batch_end=fail), strategy="ddp_fork", devices=2)
+    with pytest.raises(SignalsAsItIsPickled):
+        trainer.fit(Model(), loader())

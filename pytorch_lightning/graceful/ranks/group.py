@@ -62,6 +62,8 @@ class Group:
         # Stays shielded until `connect`: a rank that left before could not tell the others.
         launcher = self._run.trainer.strategy.launcher
         if self._news is not None:
+            # After the call it only hands its results over, and torch sends it SIGTERM if another rank has died.
+            self._run.listener.ignores_afterwards = True
             unblock(self._run.listener.signals)
         elif launcher is not None:
             return cast(T, launcher.launch(work, trainer=self._run.trainer))

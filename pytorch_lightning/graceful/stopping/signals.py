@@ -46,6 +46,7 @@ class Listener:
         self._arrived: set[int] = set()
         self._is_watching = False
         self.has_ended = False
+        self.ignores_afterwards = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -147,7 +148,7 @@ class Listener:
 
     def _restore_handlers(self) -> None:
         for signum, handler in self._handlers.items():
-            previous = handler.previous
+            previous = signal.SIG_IGN if self.ignores_afterwards else handler.previous
             if signal.getsignal(signum) is handler:
                 signal.signal(signum, previous)
         self.has_ended = True

@@ -60,7 +60,7 @@ def test_a_configuration_error_uses_up_no_version():
     assert not Path("logs").exists()
 
 
-@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("persistent", [False, True])  # stock may drop a persistent one's error in a `__del__`
 @pytest.mark.fault("DataLoader worker.*Aborted")
 def test_a_worker_that_crashes_after_its_work_costs_no_result(persistent):
     def abort_at_exit(worker_id):

@@ -7,8 +7,10 @@ import os
 import pickle
 import resource
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import pytorch_lightning as pl
 import yaml
@@ -16,7 +18,7 @@ from lightning_graceful import last_report
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from support.jobs import ROOT, signal_self
+from support.jobs import ROOT, signal_self, wait_for
 from support.training import At, Model, Spy, loader, make_trainer, raiser
 
 pytestmark = pytest.mark.short
@@ -60,13 +62,23 @@ def test_a_configuration_error_uses_up_no_version():
     assert not Path("logs").exists()
 
 
-@pytest.mark.parametrize("persistent", [False, True])  # stock may drop a persistent one's error in a `__del__`
+@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.fault("DataLoader worker.*Aborted")
 def test_a_worker_that_crashes_after_its_work_costs_no_result(persistent):
+    second = multiprocessing.Value("i")
+
+    def abort_after_the_second():
+        """torch sees a crash only until it has joined that worker, and it joins them in order."""
+        with suppress(psutil.NoSuchProcess):
+            wait_for(lambda: second.value and psutil.Process(second.value).status() == psutil.STATUS_ZOMBIE)
+        os.abort()
+
     def abort_at_exit(worker_id):
+        if worker_id:
+            second.value = os.getpid()
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        multiprocessing.util.Finalize(None, os.abort, exitpriority=0)
+        multiprocessing.util.Finalize(None, os.abort if worker_id else abort_after_the_second, exitpriority=0)
 
     data = loader(num_workers=2, persistent_workers=persistent, worker_init_fn=abort_at_exit)
     with pytest.warns(UserWarning, match=f"crashed after its work was done.*{signal.SIGABRT.name}"):

@@ -1,5 +1,7 @@
 """A restored value is a copy. What others held on to, such as a weight, has to stay the same thing all the same."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -88,9 +90,67 @@ class SharesLater(Model):
         return super().training_step(batch, batch_idx) * (1 + scale % 1) + self.row.square().mean() * len(self.odd)
 
 
-@pytest.mark.parametrize("model", [TorchsLayers, SharesFromTheStart, SharesLater])
+class FilledByAHook(Model):
+    """The sanity check, which a resume skips, has changed the list before training starts."""
+
+    def __init__(self):
+        super().__init__()
+        activations = self.activations = []
+        self.net[0].register_forward_hook(lambda module, inputs, output: activations.append(output))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx) + self.activations[-1].mean()
+        self.activations.clear()
+        return loss
+
+
+class KeepsTheKindOfItsValues(Model):
+    def __init__(self):
+        super().__init__()
+        self.indices, self.change, self.transposed = [], None, torch.zeros(2, 3).T
+        self.by_pair, self.totals = {(0, 1): self.indices}, defaultdict(lambda: 0.5)
+
+    def training_step(self, batch, batch_idx):
+        if self.change is None:
+            self.change = torch.zeros(4, requires_grad=True)
+        self.change.data += 0.1 * torch.autograd.grad(self.net(batch + self.change).sum(), self.change)[0]
+        self.indices.append(batch_idx)
+        self.totals[batch_idx] += self.transposed.T.view(-1).sum().item()
+        self.transposed = torch.rand(2, 3).T
+        scale = len(self.by_pair[0, 1]) + sum(self.totals.values())
+        return super().training_step(batch + self.change.detach(), batch_idx) * scale
+
+
+class Counted(Model):
+    steps = 0
+    losses = []  # noqa: RUF012
+
+
+class KeepsStateInItsClass(Counted):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        Counted.steps += 1
+        self.losses.append(loss.item())
+        return loss * (1 + (self.steps / 7 + sum(self.losses)) % 1)
+
+
+@pytest.mark.parametrize("model", [TorchsLayers, SharesFromTheStart, SharesLater, FilledByAHook, KeepsTheKindOfItsValues, KeepsStateInItsClass])
 def test_what_was_one_thing_stays_one(model):
     recipe = Recipe(model=model)
     first = recipe.leg(stop=after_batch(1))
     second = recipe.leg(1, first.checkpoint, after_batch(5))
     assert_same([first, second, recipe.leg(2, second.checkpoint)], recipe.leg())
+
+
+def test_a_table_by_id_is_named_and_left_alone():
+    class CountsById(Model):
+        def on_fit_start(self):
+            self.counts = {id(each): 0 for each in self.parameters()}
+
+        def on_before_optimizer_step(self, optimizer):
+            self.counts[id(self.net[0].weight)] += 1
+
+    first, second = CountsById(), CountsById()
+    stopped = Recipe(model=lambda: first).run(stop=after_batch(1))
+    (warning,) = Recipe(model=lambda: second).run(resume=stopped.checkpoint).warnings
+    assert "model.counts has ids of objects" in warning and second.trainer.global_step == 8

@@ -134,7 +134,10 @@ class KeepsStateInItsClass(Counted):
         return loss * (1 + (self.steps / 7 + sum(self.losses)) % 1)
 
 
-@pytest.mark.parametrize("model", [TorchsLayers, SharesFromTheStart, SharesLater, FilledByAHook, KeepsTheKindOfItsValues, KeepsStateInItsClass])
+@pytest.mark.parametrize(
+    "model",
+    [TorchsLayers, SharesFromTheStart, SharesLater, FilledByAHook, KeepsTheKindOfItsValues, KeepsStateInItsClass],
+)
 def test_what_was_one_thing_stays_one(model):
     recipe = Recipe(model=model)
     first = recipe.leg(stop=after_batch(1))

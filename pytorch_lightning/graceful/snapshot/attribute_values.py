@@ -2,13 +2,13 @@
 
 from collections import deque
 from copy import copy
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from . import fingerprints
-from .values import CONTAINERS, is_dense
+from .values import CONTAINERS, is_dense, is_trained
 from .walk import MISSING, Slot, is_plain
 
 _MAX_COPIED_ITEMS = 200_000
@@ -42,8 +42,8 @@ def is_flag(value: object) -> bool:
 def copied(value: object, depth: int = 3) -> object:
     """Tensors in a list are not copied: a list grows, but what is in it hardly ever changes."""
     kind = type(value)
-    if kind is torch.nn.Parameter:
-        return copied(cast("torch.Tensor", value).detach())
+    if kind is torch.nn.Parameter and isinstance(value, torch.Tensor):
+        return copied(value.detach().requires_grad_(value.requires_grad))
     if kind in CONTAINERS:
         assert isinstance(value, dict | list | tuple | deque | set | frozenset)
         result = copy(value) if len(value) <= _MAX_COPIED_ITEMS else value
@@ -57,7 +57,8 @@ def copied(value: object, depth: int = 3) -> object:
         assert isinstance(value, torch.Tensor | np.ndarray)
         if isinstance(value, np.ndarray):
             return value.copy() if value.nbytes <= _MAX_COPIED_BYTES else value
-        return value.detach().clone() if is_dense(value) and value.nbytes <= _MAX_COPIED_BYTES else value
+        if is_dense(value) and value.nbytes <= _MAX_COPIED_BYTES:
+            return value.detach().clone().requires_grad_(is_trained(value))
     return value
 
 

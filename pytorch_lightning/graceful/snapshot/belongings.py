@@ -4,6 +4,7 @@ Restoring too much is worse than restoring nothing. A flag can stand for a file 
 text is often a temporary path, and a number can come from a clock. Those are left alone, and compared later.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import reduce
@@ -14,10 +15,10 @@ from typing import Literal, NamedTuple, cast
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from ..torch_internals.objects import version_of
+from ..torch_internals.objects import module_entries, version_of
 from . import aliases, clocks, generators, stamps
 from .attribute_values import Seen, copied, if_small, is_flag, signature
-from .in_place import Addresses, Kept, addresses, kept_parts, merged, with_part
+from .in_place import Addresses, Kept, addresses, kept_parts, merged, mutable_parts, with_part
 from .values import CONTAINERS, Unstorable, dumps, loads
 from .walk import (
     MAX_PARTS,
@@ -139,6 +140,9 @@ class Belongings:
             for path, seen in view.attributes.items()
             if earlier is None or path not in after or _is_same(after[path], before.get(path))
         }
+        for path in (view.attributes.keys() - self.baseline.keys()) & before.keys():
+            if (slot := view.attributes[path].slot).value is before[path].slot.value:
+                self.baseline[path] = Original(MISSING, addresses(slot), MISSING, -1)
 
     def _original(self, path: Path) -> Original:
         return self.baseline.get(path, Original(MISSING, {}, MISSING, -1))
@@ -190,15 +194,28 @@ class Belongings:
             return "object", (signature(seen), slot.role == "own")
         # What is computed from parameters, as by weight normalization, is computed again.
         is_derived = type(slot.value) is torch.Tensor and slot.value.requires_grad
+        if is_derived and slot.role != "own":
+            return None
+        kept = kept_parts(slot, self._original(slot.path).addresses)
+        if () in kept and type_is(value, defaultdict):  # it keeps its factory, which may be a lambda
+            value = dict(value)
         try:
-            if is_derived and slot.role != "own":
-                return None
+            if self._has_ids(slot):
+                raise Unstorable("has ids of objects as its keys")
             data = dumps(value, min(limit, MAX_DATA_BYTES) if slot.is_data else limit)
         except Unstorable as reason:
             is_needed = not (is_derived or _is_followed_by_item(value, self._original(slot.path)))
             return ("lost", (signature(seen), str(reason))) if is_needed else None
-        kept = kept_parts(slot, self._original(slot.path).addresses)
         return ("mutated", (data, kept)) if kept else ("value", data)
+
+    def _has_ids(self, slot: Slot) -> bool:
+        """They mean nothing in another process."""
+        tables = (part for _, part in mutable_parts(slot) if isinstance(part, dict | set))
+        keys = {key for table in tables for key in islice(table, 4) if type(key) is int and key > 2**24}
+        objects = self.found.objects if keys else []
+        modules = (each for each in objects if type_is(each, torch.nn.Module))
+        weights = (entry for module in modules for _, entry, _ in module_entries(module, is_apart=True))
+        return not keys.isdisjoint(map(id, chain(objects, weights)))
 
     def contents(self) -> dict[Path, object]:
         """Checksums of what the datasets and samplers held at first, by which to know them again."""

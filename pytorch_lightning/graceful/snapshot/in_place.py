@@ -1,6 +1,6 @@
 """What training has changed in place is restored in place, at any depth: an optimizer or a weight may share it."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
@@ -8,10 +8,11 @@ from itertools import islice
 import numpy as np
 import torch
 
-from .values import CONTAINERS, SCALARS
+from .values import CONTAINERS, SCALARS, is_trained
 from .walk import MAX_PARTS, Path, Slot, child, type_is
 
 MAX_ITEMS = 10_000
+_KEYS = SCALARS | {tuple}
 
 Addresses = dict[Path, tuple[int, int]]
 """For each part that can change, by its keys inside the attribute: the object's id, and where its numbers are."""
@@ -37,7 +38,7 @@ def mutable_parts(slot: Slot) -> Iterator[tuple[Path, object]]:
         if kind in CONTAINERS and isinstance(part, dict | list | tuple | deque):
             items = list(islice(part.items() if isinstance(part, dict) else enumerate(part), items_left))
             items_left -= len(items)
-            inner = ((key, item) for key, item in items if type(key) in (str, int) and type(item) not in SCALARS)
+            inner = ((key, item) for key, item in items if type(key) in _KEYS and type(item) not in SCALARS)
             queue += (((*keys, key), item) for key, item in inner)
 
 
@@ -56,8 +57,7 @@ def kept_parts(slot: Slot, before: Addresses) -> Kept:
     kept = {}
     for keys, part in mutable_parts(slot) if before else ():
         identity, address = before.get(keys, (0, 0))
-        is_trained = isinstance(part, torch.Tensor) and part.requires_grad and part.is_leaf
-        if identity == id(part) and (is_trained or address == _address(part)):
+        if identity == id(part) and (is_trained(part) or address == _address(part)):
             kept[keys] = address == _address(part)
     return kept
 
@@ -84,8 +84,8 @@ def with_part(container: object, keys: Path, part: object) -> object:
 
 def _overwrite(current: object, value: object, is_same_memory: bool) -> bool:
     if type_is(current, torch.Tensor) and isinstance(value, torch.Tensor):
-        return _overwrite_tensor(current, value.to(current.device), is_same_memory)
-    if type(current) is not type(value):
+        return _overwrite_tensor(current, value.detach().to(current.device), is_same_memory)
+    if type(current) is not type(value) and (type(current), type(value)) != (defaultdict, dict):
         return False
     if isinstance(current, np.ndarray) and isinstance(value, np.ndarray):
         if (current.shape, current.dtype) != (value.shape, value.dtype):
@@ -108,7 +108,7 @@ def _overwrite_tensor(current: torch.Tensor, value: torch.Tensor, is_same_memory
         if not torch.equal(current, value):  # an expanded tensor, for one, cannot be written to
             current.detach().copy_(value)
         return True
-    if current.requires_grad and current.is_leaf:
+    if is_trained(current):
         current.data = value
         return True
     return False

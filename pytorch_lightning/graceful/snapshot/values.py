@@ -57,6 +57,10 @@ def is_dense(value: object) -> bool:
     return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
 
 
+def is_trained(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+
+
 class _LimitedFile(io.BytesIO):
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -78,6 +82,9 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if is_dense(value) and isinstance(value, torch.Tensor):
             self.file.expect(value.nbytes)
+            if is_trained(value) or not value.is_contiguous():
+                order = sorted(range(value.dim()), key=value.stride, reverse=True)
+                return arranged, (value.detach().permute(order).contiguous(), order, is_trained(value))
             return tensor, (tensor_bytes(value), str(value.dtype), tuple(value.shape), value.device.type)
         if (
             issubclass(kind, np.ndarray | np.generic)
@@ -99,13 +106,18 @@ class _Unpickler(pickle.Unpickler):
         return _CALLABLES[name]
 
 
-# The next three are part of the stored format, by their names.
+# The next four are part of the stored format, by their names.
 
 
 def tensor(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> torch.Tensor:
     flat = torch.empty(math.prod(shape), dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
     flat.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
     return flat.reshape(shape).to(device if getattr(torch, device).is_available() else "cpu")
+
+
+def arranged(contiguous: torch.Tensor, order: list[int], requires_grad: bool) -> torch.Tensor:
+    """With its dimensions in memory as they were, such as channels last, which decides the order of additions."""
+    return contiguous.permute([order.index(each) for each in range(len(order))]).detach().requires_grad_(requires_grad)
 
 
 def array(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> object:
@@ -143,5 +155,6 @@ def _class_named(module: str, name: str) -> type | None:
 
 _CALLABLES: dict[str, object] = {
     known.__name__: known
-    for known in (tensor, array, record, OrderedDict, defaultdict, Counter, deque, complex, list, dict, set, int, float)
+    for group in ((tensor, arranged, array, record, complex, int, float), CONTAINERS)
+    for known in group
 }

@@ -25,6 +25,7 @@ MAX_DEPTH = 10
 MAX_PARTS = 256
 MAX_GENERATORS = 128
 _PROBED_PARTS = 4
+_CLASS = "__class__"
 
 
 class _Missing(Enum):
@@ -79,7 +80,7 @@ class Found:
 
 
 def walk(roots: Mapping[str, object], scope: Scope) -> Found:
-    found, seen = Found(), set[int]()
+    found, seen, classes = Found(), set[int](), set[type]()
     # A helper object from the same package as the model or the dataset is a part of it.
     packages: dict[str, Role] = {}
     queue = deque((Slot((name,), roots, root, "own", False), 0) for name, root in roots.items())
@@ -92,7 +93,10 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
             found.unseen += [parent.path] * (role == "own" and type(owner) not in CONTAINERS)
             continue
         seen.add(id(owner))
-        found.objects.append(owner)
+        found.objects += [owner] * (not type_is(owner, type))
+        if role == "own" and type(owner) not in classes and _is_users(type(owner)):
+            classes.add(type(owner))
+            queue.append((Slot((*parent.path, _CLASS), owner, type(owner), role, parent.is_data), depth))
         is_data = parent.is_data or issubclass(type(owner), Dataset | Sampler | DataLoader)
         if role in ("own", "library") and (len(parent.path) == 1 or issubclass(type(owner), Dataset | Sampler)):
             packages.setdefault(_package(type(owner)), role)
@@ -125,7 +129,7 @@ def _role(slot: Slot, packages: Mapping[str, Role]) -> Role:
     if _is_torch_machinery(kind) or issubclass(kind, FunctionType | MethodType | partial):
         return "foreign"
     is_part_of_a_state = slot.role == "elsewhere" and not issubclass(type(slot.owner), DataLoader)
-    if is_part_of_a_state or issubclass(kind, _HOLDERS):
+    if is_part_of_a_state or issubclass(kind, (type, *_HOLDERS)):
         return slot.role
     if _is_users(kind):
         return "own"
@@ -215,8 +219,19 @@ def attributes_of(owner: object) -> Mapping[str, object]:
     if type(owner) is FunctionType:
         cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
         return {name: _read(type(cell).cell_contents, cell) for name, cell in cells}
+    if type_is(owner, type):
+        entries = ((name, value) for base in _users_bases(owner)[::-1] for name, value in list(vars(base).items()))
+        return {name: value for name, value in entries if not name.endswith("__") and _is_class_state(value)}
     members = {name: _read(member, owner) for name, member in _members(type(owner)).items()}
     return members | own_dictionary(owner) if members else own_dictionary(owner)
+
+
+def _users_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if _is_users(base)]
+
+
+def _is_class_state(value: object) -> bool:
+    return type(value) in CONTAINERS or is_plain(value) or is_generator(value)
 
 
 def own_dictionary(owner: object) -> dict[str, object]:
@@ -248,6 +263,8 @@ def child(owner: object, key: Key) -> object:
     """What a walk finds under ``key``, or ``MISSING``."""
     if type_is(owner, dict) and (value := dict.get(owner, key, MISSING)) is not MISSING:
         return value
+    if key == _CLASS:
+        return type(owner)
     if isinstance(key, int):
         return owner[key] if isinstance(owner, list | tuple | deque) and key < len(owner) else MISSING
     value = attributes_of(owner).get(key, MISSING)
@@ -261,6 +278,8 @@ def assign(owner: object, key: Key, value: object) -> None:
         dict.__setitem__(owner, key, value)
     elif isinstance(key, int):
         owner[key] = value  # type: ignore[index]
+    elif isinstance(owner, type):
+        setattr(next((base for base in _users_bases(owner) if key in vars(base)), owner), key, value)
     elif isinstance(owner, torch.nn.Module) and key in dict(owner.named_buffers(recurse=False)):
         setattr(owner, key, value)
     elif key in _members(type(owner)):

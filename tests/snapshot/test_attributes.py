@@ -219,11 +219,13 @@ def test_half_of_an_objects_state_is_not_restored():
         (lambda self: self.cache.append(torch.zeros(10**6)), "model.cache is larger than 16 MB"),
         (lambda self: self.cache.append(object()), "model.cache holds"),
         (lambda self: next(self.numbers), "model.numbers is an iterator"),
+        (lambda self: self.global_step == 2 and delattr(self, "phase"), "model.phase"),
+        (lambda self: setattr(self.helper, "weights", np.random.rand(2)), "model.helper is a library's object"),
     ],
-    ids=["text", "function", "large", "object", "iterator"],
+    ids=["text", "function", "large", "object", "iterator", "deleted", "helper"],
 )
 def test_what_is_not_restored_is_named(action, named):
-    extra = {"numbers": iter(range(99))} if "numbers" in named else {}
+    extra = {"numbers": iter(range(99))} if "numbers" in named else {"helper": np.polynomial.Polynomial([1])}
     model, warnings, path = resumed_model(lambda: stepping(action, phase="early", cache=[], **extra)())
     assert len(warnings) == 1 and named in warnings[0] and model.trainer.global_step == 8
     assert path.stat().st_size < 200_000
@@ -322,4 +324,36 @@ def test_weights_that_the_module_has_not_registered():
 @pytest.mark.parametrize("precision", ["64-true", *heavy("bf16-true", "bf16-mixed")])
 def test_weights_keep_their_precision(precision):
     recipe = Recipe(options={"precision": precision})
+    assert_same(stopped_twice(recipe), recipe.leg())
+
+
+class Lookahead(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.001)
+        self.count, self.slow = 0, [each.data.clone() for each in self.param_groups[0]["params"]]
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.count += 1
+        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.count % 3 == 0 else ():
+            fast.data.copy_(slow.lerp_(fast.data, 0.5))
+        return loss
+
+
+class WithATarget(Model):
+    def __init__(self):
+        super().__init__()
+        self.targets = [deepcopy(self.net)]
+
+    def configure_optimizers(self):
+        return Lookahead(self.parameters())
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step % 3 == 0:
+            self.targets = [deepcopy(self.net).eval()]
+        return super().training_step(batch, batch_idx) * (1 + self.targets[0](batch).sum().item() % 1)
+
+
+def test_an_optimizer_of_the_users_and_the_mode_of_a_copy():
+    recipe = Recipe(model=WithATarget)
     assert_same(stopped_twice(recipe), recipe.leg())

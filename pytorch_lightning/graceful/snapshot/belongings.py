@@ -184,6 +184,8 @@ class Belongings:
 
     def _entry(self, seen: Seen, limit: float) -> Entry | None:
         slot, value = seen.slot, seen.value
+        if slot.path[-1] == "training" and type_is(slot.owner, torch.nn.Module):  # the one flag that is only a mode
+            return "number", value
         if slot.role == "own" and (value is None or is_flag(value) or issubclass(type(value), _CODE)):
             return "flag", signature(seen)
         if is_flag(value):
@@ -248,7 +250,7 @@ class Belongings:
         return left_alone
 
     def _may_restore(self, path: Path, left_alone: set[Path]) -> bool:
-        return path[:-1] not in left_alone or generators.is_generator(self._value_at(path))
+        return path[:-1] not in left_alone or generators.is_generator(self.value_at(path))
 
     def _incomplete_owners(self, changes: Changes, now: dict[Path, Seen], notes: list[str]) -> set[Path]:
         """Half of an object's state may not fit the other half, as with a count of rows and the file that has them."""
@@ -273,7 +275,7 @@ class Belongings:
                 if kind == "generator":
                     self._put_generator(path, *cast("generators.GeneratorState", state))
                 elif kind == "stamp":
-                    stamps.renew(self._value_at(path[:-1]), stamps.Stamp._make(cast("tuple[object, ...]", state)))
+                    stamps.renew(self.value_at(path[:-1]), stamps.Stamp._make(cast("tuple[object, ...]", state)))
                 elif kind == "mutated":
                     data, kept = cast("_Mutation", state)
                     self._put(path, loads(data), kept)
@@ -284,29 +286,29 @@ class Belongings:
                         path = alias.attribute  # for the note
                         self._put_alias(alias, is_restored=path in changes)
             except Exception as error:
-                is_gone = any(self._value_at(path[:-1]) is nothing for nothing in (MISSING, None))
+                is_gone = any(self.value_at(path[:-1]) is nothing for nothing in (MISSING, None))
                 notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
 
     def _put_generator(self, path: Path, kind: str, state: object) -> None:
-        if generators.kind_of(self._value_at(path)) != kind:
+        if generators.kind_of(self.value_at(path)) != kind:
             self._put(path, generators.make(kind), {})
-        generators.set_state(self._value_at(path), state)
+        generators.set_state(self.value_at(path), state)
 
     def _put(self, path: Path, value: object, kept: Kept) -> None:
-        current = self._value_at(path)
+        current = self.value_at(path)
         value = merged(current, value, {(): False} | kept if type_is(current, torch.nn.Parameter) else kept)
         if value is not current:
-            assign(self._value_at(path[:-1]), path[-1], value)
+            assign(self.value_at(path[:-1]), path[-1], value)
 
     def _put_alias(self, alias: aliases.Alias, is_restored: bool) -> None:
-        current = self._value_at(alias.attribute)
+        current = self.value_at(alias.attribute)
         if not is_restored or type_is(current, torch.nn.Parameter):
             return
-        part = aliases.in_place_of(reduce(child, alias.keys, current), self._value_at(alias.origin), alias.window)
+        part = aliases.in_place_of(reduce(child, alias.keys, current), self.value_at(alias.origin), alias.window)
         if part is not MISSING:
             self._put(alias.attribute, with_part(current, alias.keys, part), {})
 
-    def _value_at(self, path: Path) -> object:
+    def value_at(self, path: Path) -> object:
         return reduce(child, path, cast("object", dict(self._roots())))
 
     def late_notes(self) -> Iterator[str]:

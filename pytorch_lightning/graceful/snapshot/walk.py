@@ -74,6 +74,8 @@ class Found:
     objects: list[object] = field(default_factory=list)
     generators: list[Slot] = field(default_factory=list)
     attributes: list[Slot] = field(default_factory=list)
+    # The public ones of another library's objects, which are not saved.
+    helpers_arrays: list[Slot] = field(default_factory=list)
     # Of a container with too many parts, only the first few were looked at.
     probed: list[Path] = field(default_factory=list)
     unseen: list[Path] = field(default_factory=list)
@@ -94,7 +96,7 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
             continue
         seen.add(id(owner))
         found.objects += [owner] * (not type_is(owner, type))
-        if role == "own" and type(owner) not in classes and _is_users(type(owner)):
+        if role == "own" and type(owner) not in classes and is_users(type(owner)):
             classes.add(type(owner))
             queue.append((Slot((*parent.path, _CLASS), owner, type(owner), role, parent.is_data), depth))
         is_data = parent.is_data or issubclass(type(owner), Dataset | Sampler | DataLoader)
@@ -117,11 +119,20 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
                 seen.add(id(value))
             if role != "foreign":
                 found.attributes.append(slot)
+            elif _is_helpers_array(slot):
+                found.helpers_arrays.append(slot)
             if _is_worth_entering(value):
                 queue.append((slot, depth + (not issubclass(type(value), torch.nn.Module))))
     found.unseen += [slot.path for slot in found.generators[MAX_GENERATORS:]]
     del found.generators[MAX_GENERATORS:]
     return found
+
+
+def _is_helpers_array(slot: Slot) -> bool:
+    if type(slot.value) not in (np.ndarray, torch.Tensor) or str(slot.path[-1]).startswith("_"):
+        return False
+    kind = type(slot.owner)
+    return not (issubclass(kind, _HOLDERS) or _is_torch_machinery(kind) or _package(kind) == "torch")
 
 
 def _role(slot: Slot, packages: Mapping[str, Role]) -> Role:
@@ -131,7 +142,7 @@ def _role(slot: Slot, packages: Mapping[str, Role]) -> Role:
     is_part_of_a_state = slot.role == "elsewhere" and not issubclass(type(slot.owner), DataLoader)
     if is_part_of_a_state or issubclass(kind, (type, *_HOLDERS)):
         return slot.role
-    if _is_users(kind):
+    if is_users(kind):
         return "own"
     if _package(kind) != "torch" and _package(kind) in packages:
         return packages[_package(kind)]
@@ -149,7 +160,7 @@ def _package(kind: type) -> str:
 
 
 @by_type
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None:
         return kind.__module__ == "__main__"
@@ -187,7 +198,7 @@ def is_plain(value: object, depth: int = 4) -> bool:
 def is_unfinished_iterator(value: object) -> bool:
     if type(value) is GeneratorType:
         return value.gi_frame is not None
-    return issubclass(type(value), Iterator) and not hasattr(type(value), "readable") and not _is_users(type(value))
+    return issubclass(type(value), Iterator) and not hasattr(type(value), "readable") and not is_users(type(value))
 
 
 def _entries(owner: object, path: Path, found: Found, is_apart: bool) -> Iterator[tuple[Key, object, bool]]:
@@ -227,7 +238,7 @@ def attributes_of(owner: object) -> Mapping[str, object]:
 
 
 def _users_bases(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if _is_users(base)]
+    return [base for base in kind.__mro__ if is_users(base)]
 
 
 def _is_class_state(value: object) -> bool:

@@ -6,16 +6,25 @@ from typing import cast
 import torch
 
 MODULE_INTERNALS = (*vars(torch.nn.Module()), "_compiled_call_impl")
+OPTIMIZER_INTERNALS = (
+    "state",
+    "param_groups",
+    "defaults",
+    "step",
+    "_opt_called",
+    "_warned_capturable_if_run_uncaptured",
+)
 LOADER_INTERNALS = ("_iterator", "_IterableDataset_len_called")
 
 
 def module_entries(owner: object, is_apart: bool) -> Iterator[tuple[str, object, bool]]:
-    """Submodules and buffers, each with whether the checkpoint has it. Of a module apart from that, parameters too."""
+    """Submodules and buffers, each with whether the checkpoint has it. Of a module that it lacks, the rest too."""
     module = cast("torch.nn.Module", owner)
     yield from ((name, part, False) for name, part in list(module._modules.items()))
     for name, buffer in list(module._buffers.items()):
         yield name, buffer, not is_apart and name not in module._non_persistent_buffers_set
     if is_apart:
+        yield "training", module.training, False
         yield from ((name, each, False) for name, each in list(module._parameters.items()) if each is not None)
 
 

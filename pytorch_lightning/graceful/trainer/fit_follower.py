@@ -46,6 +46,7 @@ class Follower:
             self.parts.modes.take_baseline()
             self.parts.gradients.follow_steps()
             self.parts.belongings.take_baseline(self._changed_by_sanity_check)
+            self.parts.attributes.unsaved.take_baseline()
         self._changed_by_sanity_check = None
 
     @contextmanager

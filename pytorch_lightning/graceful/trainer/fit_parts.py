@@ -8,6 +8,7 @@ from ..snapshot import generators
 from ..snapshot.belongings import Belongings, Changes
 from ..snapshot.gradients import GradientOrder, Gradients
 from ..snapshot.part import Frozen, Part, Place, Saving
+from ..snapshot.unsaved import Unsaved
 from ..stopping.run import Run
 from .fit_data import Data
 from .fit_logged import LoggedValues
@@ -190,10 +191,11 @@ class _AttributesState(TypedDict):
 
 
 class Attributes:
-    """Of the module, its submodules, the callbacks and the data module."""
+    """Of the module, its submodules, the callbacks, the data module and the user's own optimizers."""
 
     def __init__(self, belongings: Belongings) -> None:
         self._belongings = belongings
+        self.unsaved = Unsaved(belongings)
         self.is_whole = True
 
     def freeze(self, place: Place) -> Frozen:
@@ -203,10 +205,7 @@ class Attributes:
             # The rest of the file is of now. What a cut validation has changed there is taken back.
             now = belongings.look() if saving.is_cut_short else None
             changes = belongings.changes(view, saving.limit, now, saving.limit if saving.is_ordinary else math.inf)
-            notes: Changes = dict.fromkeys(
-                belongings.iterators(), ("note", "is an iterator, whose place cannot be saved")
-            )
-            return _AttributesState(changes=changes | notes, is_complete=True)
+            return _AttributesState(changes=changes | self.unsaved.entries(), is_complete=True)
 
         return finish
 

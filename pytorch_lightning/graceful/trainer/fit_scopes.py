@@ -5,10 +5,12 @@ from functools import cache
 from typing import TYPE_CHECKING, Literal, cast
 
 import torch
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..snapshot.generators import undisturbed
-from ..snapshot.walk import Role, Scope
+from ..snapshot.walk import Role, Scope, is_users
+from ..torch_internals.objects import OPTIMIZER_INTERNALS
 from .namespace import Namespace
 
 if TYPE_CHECKING:
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 def model_roots(trainer: "Trainer") -> dict[str, object]:
     roots: dict[str, object] = {"model": trainer.lightning_module}
     datamodule = getattr(trainer, "datamodule", None)
-    for each in [datamodule] * (datamodule is not None) + trainer.callbacks:  # type: ignore[attr-defined]
+    optimizers = [each for each in trainer.optimizers if is_users(type(each))]
+    for each in [datamodule] * (datamodule is not None) + trainer.callbacks + optimizers:  # type: ignore[attr-defined]
         name = type(each).__name__
         roots[name if name not in roots else f"{name}#{sum(other.startswith(name) for other in roots) + 1}"] = each
     return roots
@@ -35,7 +38,7 @@ def model_scope(trainer: "Trainer", lightning: Namespace, loaders: Iterable[obje
         kind: type = type(value)
         if id(value) in skipped or _is_machinery(lightning, kind):
             return "skip"
-        for base in (pl.Callback, pl.LightningDataModule):
+        for base in (pl.Callback, pl.LightningDataModule, *[Optimizer] * is_users(kind)):
             if issubclass(kind, base) and getattr(kind, "state_dict", None) is not base.state_dict:
                 return "elsewhere"
         return "own" if issubclass(kind, pl.Callback | pl.LightningDataModule | pl.LightningModule) else None
@@ -93,4 +96,4 @@ def _internals(lightning: Namespace, kind: type) -> frozenset[str]:
         if issubclass(kind, base):
             with undisturbed():
                 return frozenset((*vars(base()), "log", "log_dict", "_hparams_initial")) - {"_hparams"}
-    return frozenset()
+    return frozenset(OPTIMIZER_INTERNALS if issubclass(kind, Optimizer) and is_users(kind) else ())

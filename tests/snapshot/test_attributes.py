@@ -356,4 +356,14 @@ class WithATarget(Model):
 
 def test_an_optimizer_of_the_users_and_the_mode_of_a_copy():
     recipe = Recipe(model=WithATarget)
-    assert_same(stopped_twice(recipe), recipe.leg())
+    stopped = recipe.leg(stop=after_batch(4))
+    assert_same([stopped, recipe.leg(1, stopped.checkpoint)], recipe.leg())
+
+
+def test_a_copy_of_the_first_weights_that_a_resume_makes_from_later_ones_is_named():
+    class Anchored(Model):
+        def on_fit_start(self):
+            self.anchors, self.constant = [each.detach().clone() for each in self.parameters()], torch.arange(3)
+
+    _, (warning,), _ = resumed_model(Anchored)
+    assert "model.anchors is not what" in warning and "constant" not in warning

@@ -83,7 +83,8 @@ def events(directory):
 
     runs = EventMultiplexer(purge_orphaned_data=False).AddRunsFromDirectory(directory).Reload()
     tags = [(run, tag) for run, kinds in runs.Runs().items() for tag in kinds["scalars"]]
-    return {(run, tag): [(event.step, event.value) for event in runs.Scalars(run, tag)] for run, tag in tags}
+    # Sorted, since files of the same second are read in the order of their process ids as text.
+    return {(run, tag): sorted((event.step, event.value) for event in runs.Scalars(run, tag)) for run, tag in tags}
 
 
 FILE_LOGGERS = pytest.mark.parametrize(

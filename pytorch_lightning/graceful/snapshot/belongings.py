@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from ..torch_internals.objects import module_entries, version_of
-from . import aliases, clocks, generators, stamps
+from . import aliases, clocks, fingerprints, generators, stamps
 from .attribute_values import Seen, copied, if_small, is_flag, signature
 from .in_place import Addresses, Kept, addresses, kept_parts, merged, mutable_parts, with_part
 from .values import CONTAINERS, Unstorable, dumps, loads
@@ -40,7 +40,7 @@ MAX_DATA_BYTES = 1_000_000
 
 Kind = Literal[
     "global", "generator", "stamp", "number", "value", "mutated", "aliases",
-    "flag", "clock", "object", "lost", "note", "rewind",
+    "flag", "unchanged", "clock", "object", "lost", "note", "rewind",
 ]  # fmt: skip
 Entry = tuple[Kind, object]
 """The first seven kinds hold a state. The others hold a signature to compare with, or a reason."""
@@ -155,7 +155,7 @@ class Belongings:
         changes, whole = view.generators | view.notes, set[Path]()
         for path, seen in view.attributes.items():
             entry: Entry | None = None
-            if _is_inside(path, whole) or path in view.generators:  # the latter is a stamp
+            if is_inside(path, whole) or path in view.generators:  # the latter is a stamp
                 continue
             if seen.slot.role == "elsewhere":
                 if now is not None and path in now.attributes and not _is_same(seen, now.attributes[path]):
@@ -320,6 +320,9 @@ class Belongings:
                 is_moving = seen is not None and signature(seen) != self._original(path).signature
                 if path not in self._clocks and (is_moving or not detail):
                     yield f"{name_of(path)} was taken for a time, and left as it was"
+            elif kind == "unchanged":
+                if _is_to_watch((kind, detail), seen):
+                    yield f"{name_of(path)} is not what the script had made it before"
             elif _differs(seen, detail if kind == "flag" else cast("tuple[object, bool]", detail)[0]):
                 yield f"{name_of(path)} was changed by training, and is not what it was"
 
@@ -329,7 +332,7 @@ def _order_of_restoring(change: tuple[Path, Entry]) -> tuple[bool, int, bool]:
     return kind == "aliases", len(path), kind == "stamp"
 
 
-def _is_inside(path: Path, others: Collection[Path]) -> bool:
+def is_inside(path: Path, others: Collection[Path]) -> bool:
     return any(path[:length] in others for length in range(2, len(path)))
 
 
@@ -362,6 +365,8 @@ def _is_to_watch(entry: Entry, seen: Seen | None) -> bool:
     if kind == "object":
         expected, is_own = cast("tuple[object, bool]", detail)
         return is_own and _differs(seen, expected)
+    if kind == "unchanged":
+        return seen is not None and fingerprints.of_attribute(seen.value) != detail
     return kind == "clock" or (kind == "flag" and _differs(seen, detail))
 
 

@@ -205,7 +205,7 @@ class Attributes:
             # The rest of the file is of now. What a cut validation has changed there is taken back.
             now = belongings.look() if saving.is_cut_short else None
             changes = belongings.changes(view, saving.limit, now, saving.limit if saving.is_ordinary else math.inf)
-            return _AttributesState(changes=changes | self.unsaved.entries(), is_complete=True)
+            return _AttributesState(changes=changes | self.unsaved.entries(changes), is_complete=True)
 
         return finish
 

@@ -1,6 +1,6 @@
 """Where today's loaders are not the saved ones: keep the order and the share of the epoch that is done."""
 
-from .belongings import Changes
+from .changes import Changes
 from .loaders import FollowedLoader, LoaderState
 from .passes import NEW_WORKERS, PassState
 

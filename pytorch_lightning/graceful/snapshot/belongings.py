@@ -7,10 +7,9 @@ text is often a temporary path, and a number can come from a clock. Those are le
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from contextlib import suppress
-from functools import reduce
 from itertools import chain, islice
 from types import FunctionType, MethodType
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch.utils.data import Dataset, Sampler
@@ -18,8 +17,9 @@ from torch.utils.data import Dataset, Sampler
 from ..torch_internals.objects import module_entries, version_of
 from . import aliases, clocks, fingerprints, generators, stamps
 from .attribute_values import Seen, copied, if_small, is_flag, signature
-from .in_place import Addresses, Kept, addresses, kept_parts, merged, mutable_parts, with_part
-from .values import CONTAINERS, Unstorable, dumps, loads
+from .changes import RESTORED, Changes, Entry, Mutation, Places
+from .in_place import Addresses, Kept, addresses, kept_parts, mutable_parts
+from .values import CONTAINERS, Unstorable, dumps
 from .walk import (
     MAX_PARTS,
     MISSING,
@@ -27,7 +27,6 @@ from .walk import (
     Path,
     Scope,
     Slot,
-    assign,
     child,
     is_plain,
     is_unfinished_iterator,
@@ -38,15 +37,6 @@ from .walk import (
 
 MAX_DATA_BYTES = 1_000_000
 
-Kind = Literal[
-    "global", "generator", "stamp", "number", "value", "mutated", "aliases",
-    "flag", "unchanged", "clock", "object", "lost", "note", "rewind",
-]  # fmt: skip
-Entry = tuple[Kind, object]
-"""The first seven kinds hold a state. The others hold a signature to compare with, or a reason."""
-Changes = dict[Path, Entry]
-_Mutation = tuple[bytes, Kept]
-_RESTORED = ("number", "value", "mutated")
 _NUMBERS = (int, float)
 _CODE = (type, FunctionType, MethodType)
 
@@ -77,6 +67,7 @@ def global_entries() -> Changes:
 class Belongings:
     def __init__(self, roots: Callable[[], Mapping[str, object]], scope: Callable[[], Scope]) -> None:
         self._roots, self._scope = roots, scope
+        self.places = Places(roots)
         self.baseline: dict[Path, Original] = {}
         self.is_complete = True
         """False for format 1, which has few attributes."""
@@ -173,7 +164,7 @@ class Belongings:
 
     def _aliases(self, view: View, changes: Changes) -> Changes:
         restored: dict[Path, tuple[Slot, Kept]] = {
-            path: (view.attributes[path].slot, cast("_Mutation", state)[1] if kind == "mutated" else {})
+            path: (view.attributes[path].slot, cast("Mutation", state)[1] if kind == "mutated" else {})
             for path, (kind, state) in changes.items()
             if kind in ("value", "mutated")
         }
@@ -242,7 +233,7 @@ class Belongings:
             is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
             if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
                 with suppress(TypeError):  # an item of a tuple
-                    self._put(path, copied(original.small_value), kept_parts(seen.slot, original.addresses))
+                    self.places.put(path, copied(original.small_value), kept_parts(seen.slot, original.addresses))
         self.apply({path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}, notes)
         self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
         self._last_numbers = None  # what was restored is no clock's
@@ -250,12 +241,12 @@ class Belongings:
         return left_alone
 
     def _may_restore(self, path: Path, left_alone: set[Path]) -> bool:
-        return path[:-1] not in left_alone or generators.is_generator(self.value_at(path))
+        return path[:-1] not in left_alone or generators.is_generator(self.places.value_at(path))
 
     def _incomplete_owners(self, changes: Changes, now: dict[Path, Seen], notes: list[str]) -> set[Path]:
         """Half of an object's state may not fit the other half, as with a count of rows and the file that has them."""
         owners = set()
-        restorable = {path[:-1] for path, (kind, _) in changes.items() if kind in _RESTORED}
+        restorable = {path[:-1] for path, (kind, _) in changes.items() if kind in RESTORED}
         restorable |= {path[:-1] for path, entry in changes.items() if entry[0] == "generator" and path in now}
         for path, (kind, detail) in changes.items():
             if kind == "note":
@@ -268,48 +259,7 @@ class Belongings:
         return owners
 
     def apply(self, changes: Changes, notes: list[str]) -> None:
-        if states := {str(path[1]): state for path, (kind, state) in changes.items() if kind == "global"}:
-            generators.set_global_states(states)
-        for path, (kind, state) in sorted(changes.items(), key=_order_of_restoring):
-            try:
-                if kind == "generator":
-                    self._put_generator(path, *cast("generators.GeneratorState", state))
-                elif kind == "stamp":
-                    stamps.renew(self.value_at(path[:-1]), stamps.Stamp._make(cast("tuple[object, ...]", state)))
-                elif kind == "mutated":
-                    data, kept = cast("_Mutation", state)
-                    self._put(path, loads(data), kept)
-                elif kind in _RESTORED:
-                    self._put(path, state if kind == "number" else loads(cast("bytes", state)), {})
-                elif kind == "aliases":
-                    for alias in map(aliases.Alias._make, cast("list[tuple[object, ...]]", state)):
-                        path = alias.attribute  # for the note
-                        self._put_alias(alias, is_restored=path in changes)
-            except Exception as error:
-                is_gone = any(self.value_at(path[:-1]) is nothing for nothing in (MISSING, None))
-                notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
-
-    def _put_generator(self, path: Path, kind: str, state: object) -> None:
-        if generators.kind_of(self.value_at(path)) != kind:
-            self._put(path, generators.make(kind), {})
-        generators.set_state(self.value_at(path), state)
-
-    def _put(self, path: Path, value: object, kept: Kept) -> None:
-        current = self.value_at(path)
-        value = merged(current, value, {(): False} | kept if type_is(current, torch.nn.Parameter) else kept)
-        if value is not current:
-            assign(self.value_at(path[:-1]), path[-1], value)
-
-    def _put_alias(self, alias: aliases.Alias, is_restored: bool) -> None:
-        current = self.value_at(alias.attribute)
-        if not is_restored or type_is(current, torch.nn.Parameter):
-            return
-        part = aliases.in_place_of(reduce(child, alias.keys, current), self.value_at(alias.origin), alias.window)
-        if part is not MISSING:
-            self._put(alias.attribute, with_part(current, alias.keys, part), {})
-
-    def value_at(self, path: Path) -> object:
-        return reduce(child, path, cast("object", dict(self._roots())))
+        self.places.apply(changes, notes)
 
     def late_notes(self) -> Iterator[str]:
         """After the first step: what was left alone, and has not come back by itself."""
@@ -325,11 +275,6 @@ class Belongings:
                     yield f"{name_of(path)} is not what the script had made it before"
             elif _differs(seen, detail if kind == "flag" else cast("tuple[object, bool]", detail)[0]):
                 yield f"{name_of(path)} was changed by training, and is not what it was"
-
-
-def _order_of_restoring(change: tuple[Path, Entry]) -> tuple[bool, int, bool]:
-    path, (kind, _) = change
-    return kind == "aliases", len(path), kind == "stamp"
 
 
 def is_inside(path: Path, others: Collection[Path]) -> bool:

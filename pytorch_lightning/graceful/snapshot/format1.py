@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from .belongings import Changes, Entry
+from .changes import Changes, Entry
 from .loaders import LoaderState, Shape
 from .part import Place
 from .passes import NEW_WORKERS, PassState, Workers

@@ -7,7 +7,8 @@ from typing import Literal, TypedDict, cast
 
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import LoaderIterator
-from .belongings import MAX_DATA_BYTES, Belongings, Changes, View
+from .belongings import MAX_DATA_BYTES, Belongings, View
+from .changes import Changes
 from .own_states import OwnStates
 from .part import Saving
 from .passes import NEW_WORKERS, WORKERS_LOST, Kind, Pass, PassState, Source, Stateful, Workers, kind_of, own_state_of

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import LoaderIterator
-from .belongings import MAX_DATA_BYTES, Belongings, Changes, View, global_entries
+from .belongings import MAX_DATA_BYTES, Belongings, View, global_entries
+from .changes import Changes
 from .fingerprints import Checks
 from .own_states import OwnStates
 from .part import Saving

@@ -6,7 +6,8 @@ from itertools import islice
 import torch
 
 from . import fingerprints
-from .belongings import Belongings, Changes, Entry, is_inside
+from .belongings import Belongings, is_inside
+from .changes import Changes, Entry
 from .walk import MISSING, Path, type_is
 
 _MOST_ARRAYS = 64
@@ -54,6 +55,6 @@ class Unsaved:
         """The items of a container are saved with it."""
         belongings = self._belongings
         for path in belongings.baseline.keys() - {slot.path for slot in belongings.found.attributes}:
-            owner = belongings.value_at(path[:-1])
+            owner = belongings.places.value_at(path[:-1])
             if id(owner) in self._first_objects and not isinstance(owner, dict | list):
-                yield from [path] * (belongings.value_at(path) is MISSING)
+                yield from [path] * (belongings.places.value_at(path) is MISSING)

@@ -22,7 +22,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import Inbox, LoaderIterator, Message
 from ..torch_internals.workers import wrap_worker_init
-from .belongings import MAX_DATA_BYTES, Belongings, Changes, Entry, Original, global_entries
+from .belongings import MAX_DATA_BYTES, Belongings, Original, global_entries
+from .changes import Changes, Entry
 from .own_states import OwnStates
 from .walk import Path, Scope
 

@@ -7,7 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar, cast
 
 from ..snapshot import approximation
-from ..snapshot.belongings import Belongings, Changes, global_entries
+from ..snapshot.belongings import Belongings, global_entries
+from ..snapshot.changes import Changes
 from ..snapshot.generators import undisturbed
 from ..snapshot.loaders import FollowedLoader, LoaderState
 from ..snapshot.part import Frozen, Place, Saving

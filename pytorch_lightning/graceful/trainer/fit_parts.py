@@ -5,7 +5,8 @@ import os
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from ..snapshot import generators
-from ..snapshot.belongings import Belongings, Changes
+from ..snapshot.belongings import Belongings
+from ..snapshot.changes import Changes
 from ..snapshot.gradients import GradientOrder, Gradients
 from ..snapshot.part import Frozen, Part, Place, Saving
 from ..snapshot.unsaved import Unsaved

@@ -20,7 +20,7 @@ CASES = {
     "link": replace(SHORT, checkpoint={"dirpath": "saved", "save_last": "link"}),
     "two ranks": replace(SHORT, loaders=[("shuffled", 12)], ranks=2, auto_resume=True, autosave=True),
 }
-IN_CI = [("by steps", "kill at file")]
+IN_CI = [("by steps", "kill")]
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,7 @@ def test_a_stop_at_every_safe_point_in_turn():
 
 
 FURTHER = ["rare draws in workers", "persistent, limited", "stream, persistent", "stateful, persistent", "max_size"]
+FURTHER += ["several loaders", "stateful stream, persistent", "rare validation", "dataset's generators"]
 MARKS = dict.fromkeys(["persistent", "stream"], pytest.mark.short) | dict.fromkeys(FURTHER, pytest.mark.heavy)
 
 

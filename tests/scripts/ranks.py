@@ -43,7 +43,7 @@ class Plan:
     uneven: bool = False
     on_exception_checkpoint: bool = False
     then_test: bool = False
-    window: bool = False
+    window: int | None = None
     options: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
 
@@ -150,7 +150,7 @@ def main(plan):
     configure(**plan.settings)
     callbacks = [Faults(plan.faults), Witness(), ModelCheckpoint("saved")]
     callbacks += [OnExceptionCheckpoint("rescue")] * plan.on_exception_checkpoint
-    callbacks += [Window()] * plan.window
+    callbacks += [Window(plan.window)] * (plan.window is not None)
     model = Ranked(plan)
     trainer = make_trainer(
         *callbacks, strategy=plan.strategy, devices=plan.devices, num_nodes=plan.nodes, **plan.options

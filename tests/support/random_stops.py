@@ -152,9 +152,10 @@ def soak_trial(seed):
 def ranks_trial(seed):
     chooser = random.Random(seed)
     count, signum = (2, 4)[seed % 2], chooser.choice(list(EXCEPTIONS))
+    hook = 0 if seed % 3 == 2 else 40  # from the start, or from inside training however slow the start is
     open_window()
     job = ranks.start(
-        "preloaded", devices=count, workers=chooser.randrange(2), window=True, options={"max_epochs": 999}
+        "preloaded", devices=count, workers=chooser.randrange(2), window=hook, options={"max_epochs": 999}
     )
     pid = [began(rank) for rank in range(count)][chooser.randrange(count)]
     time.sleep(chooser.uniform(0, 1))

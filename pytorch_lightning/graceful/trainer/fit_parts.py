@@ -117,6 +117,8 @@ class CheckpointCallbacks:
     """What ``ModelCheckpoint`` keeps out of its ``state_dict``."""
 
     _FIELDS = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+    # The file has rank 0's. Another rank has scores of its own for a value that is not synced, and a vote on each save.
+    _SCORES = ("best_k_models", "kth_best_model_path", "kth_value", "best_model_score", "best_model_path")
 
     def __init__(self, trainer: "Trainer", lightning: Namespace) -> None:
         self._trainer, self._kind = trainer, lightning.pl.callbacks.ModelCheckpoint
@@ -131,6 +133,9 @@ class CheckpointCallbacks:
                 key: {name: fields[name] for name in self._FIELDS if name in fields}
                 for key, fields in self._fields().items()
             }
+            for key, fields in () if self._trainer.is_global_zero else self._fields().items():
+                state[key]["scores"] = {name: fields[name] for name in self._SCORES}
+                state[key]["scores of"] = str(fields["dirpath"])
             if saving.saver in state:  # as it is once this save is over
                 state[saving.saver] |= {"_last_global_step_saved": self._trainer.global_step}
                 state[saving.saver] |= {"_last_checkpoint_saved": saving.path}
@@ -147,6 +152,9 @@ class CheckpointCallbacks:
                 # In another directory there is no such file, and `last.ckpt` has to be written anew.
                 here = os.path.join(str(fields["dirpath"]), os.path.basename(str(path)))
                 saved["_last_checkpoint_saved"] = here if "://" in here or os.path.exists(here) else ""
+            scores = cast("dict[str, object]", saved.pop("scores", {}))
+            if saved.pop("scores of", None) == str(fields["dirpath"]):
+                fields.update(scores)
             fields.update(saved)
 
 

@@ -157,3 +157,19 @@ def test_a_table_by_id_is_named_and_left_alone():
     stopped = Recipe(model=lambda: first).run(stop=after_batch(1))
     (warning,) = Recipe(model=lambda: second).run(resume=stopped.checkpoint).warnings
     assert "model.counts has ids of objects" in warning and second.trainer.global_step == 8
+
+
+def test_a_frozen_copy_whose_data_is_replaced_keeps_its_parameters():
+    class WithATeacher(Model):
+        def __init__(self):
+            super().__init__()
+            self.teachers = [nn.Linear(4, 1).requires_grad_(False)]
+
+        def training_step(self, batch, batch_idx):
+            for each in self.teachers[0].parameters():
+                each.data = 0.9 * each.data
+            return super().training_step(batch, batch_idx) * self.teachers[0](batch).mean()
+
+    recipe = Recipe(model=WithATeacher)
+    stopped = recipe.leg(stop=after_batch(0))
+    assert_same([stopped, recipe.leg(1, stopped.checkpoint)], recipe.leg())

@@ -108,7 +108,7 @@ def _overwrite_tensor(current: torch.Tensor, value: torch.Tensor, is_same_memory
         if not torch.equal(current, value):  # an expanded tensor, for one, cannot be written to
             current.detach().copy_(value)
         return True
-    if is_trained(current):
+    if is_trained(current) or type_is(current, torch.nn.Parameter):
         current.data = value
         return True
     return False

@@ -173,3 +173,22 @@ def test_a_frozen_copy_whose_data_is_replaced_keeps_its_parameters():
     recipe = Recipe(model=WithATeacher)
     stopped = recipe.leg(stop=after_batch(0))
     assert_same([stopped, recipe.leg(1, stopped.checkpoint)], recipe.leg())
+
+
+class KeepsLargeArrays(Model):
+    def __init__(self):
+        super().__init__()
+        self.scores, self.table, self.window = np.zeros(10**6, np.float32), np.zeros((4, 2)), None
+
+    def training_step(self, batch, batch_idx):
+        if self.window is None:
+            self.window = self.table[1:, 1]
+        self.scores[1] += 1
+        self.table += 1
+        return super().training_step(batch, batch_idx) * float(self.scores[1] + self.window.sum())
+
+
+def test_one_changed_number_among_a_million_and_a_late_view_of_an_array():
+    recipe = Recipe(model=KeepsLargeArrays)
+    stopped = recipe.run(stop=after_batch(1))
+    assert_same([stopped, recipe.run(1, stopped.checkpoint)], recipe.run())

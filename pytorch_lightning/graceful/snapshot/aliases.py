@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, cast
+from contextlib import suppress
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ..torch_internals.objects import module_entries
 from . import fingerprints
-from .in_place import Kept, is_in_memory, mutable_parts
+from .in_place import Kept, Part, address_of, is_in_memory, is_mutable
 from .walk import MISSING, Path, Slot, type_is
 
 Window = tuple[tuple[int, ...], tuple[int, ...], int, bool]
-"""A view's shape, strides and offset in another tensor, and whether gradients flow through it."""
+"""A view's shape, strides and offset in another tensor or array, and whether gradients flow through it."""
 
 
 class Alias(NamedTuple):
@@ -20,6 +22,12 @@ class Alias(NamedTuple):
     keys: Path
     origin: Path
     window: Window | None
+
+
+class Stored(NamedTuple):
+    path: Path
+    parts: list[Part]
+    kept: Kept
 
 
 class _Origins:
@@ -36,6 +44,8 @@ class _Origins:
     def of(self, part: object) -> tuple[Path, Window | None] | None:
         if id(part) in self._objects:
             return self._objects[id(part)], None
+        if isinstance(part, np.ndarray) and isinstance(base := part.base, np.ndarray) and id(base) in self._objects:
+            return self._objects[id(base)], (part.shape, part.strides, address_of(part) - address_of(base), False)
         if isinstance(part, torch.Tensor) and part.numel() and (storage := part.untyped_storage().data_ptr()):
             span = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
             for path, whole in self._by_storage.get(storage, ()):
@@ -45,9 +55,9 @@ class _Origins:
         return None
 
 
-def find(restored: list[tuple[Slot, Kept]], others: Iterable[Slot]) -> Iterator[tuple[object, ...]]:
+def find(stored: list[Stored], others: Iterable[Slot]) -> Iterator[tuple[object, ...]]:
     """Each alias among the parts that will be restored as copies, as a plain tuple."""
-    parts = [(slot, keys, part, keys in kept) for slot, kept in restored for keys, part in mutable_parts(slot)]
+    parts = [(each.path, keys, part, keys in each.kept) for each in stored for keys, part in each.parts]
     copies = sorted((each for each in parts if not each[3]), key=lambda each: len(each[1]))
     origins = _Origins()
     for slot in others if copies else ():
@@ -55,26 +65,33 @@ def find(restored: list[tuple[Slot, Kept]], others: Iterable[Slot]) -> Iterator[
             for name, entry, _ in module_entries(slot.value, is_apart=True):
                 if is_in_memory(entry):
                     origins.add((*slot.path, name), entry)
-        elif (first := next(mutable_parts(slot), None)) and not first[0]:
+        elif is_mutable(slot.value):
             origins.add(slot.path, slot.value)
-    for slot, keys, part, is_kept in parts if copies else ():
+    for path, keys, part, is_kept in parts if copies else ():
         if is_kept:
-            origins.add((*slot.path, *keys), part)
-    for slot, keys, part, _ in copies:
+            origins.add((*path, *keys), part)
+    for path, keys, part, _ in copies:
         if origin := origins.of(part):
-            yield tuple(Alias(slot.path, keys, *origin))
+            yield tuple(Alias(path, keys, *origin))
         else:
-            origins.add((*slot.path, *keys), part)
+            origins.add((*path, *keys), part)
 
 
 def in_place_of(copy: object, origin: object, window: Window | None) -> object:
     """``MISSING`` if the origin has come out otherwise than the copy, which is then the better of the two."""
     if window is not None:
-        if not (is_in_memory(origin) and isinstance(origin, torch.Tensor) and origin.is_contiguous()):
-            return MISSING
-        shape, strides, offset, has_gradient = window
-        with torch.enable_grad():
-            whole = origin if has_gradient else origin.detach()
-            origin = whole.as_strided(shape, strides, origin.storage_offset() + offset)
-    contents = cast("torch.Tensor", origin).detach() if is_in_memory(origin) else origin
+        origin = _view(origin, window, like=copy)
+    contents = origin.detach() if is_in_memory(origin) else origin
     return origin if fingerprints.of_attribute(contents) == fingerprints.of_attribute(copy) else MISSING
+
+
+def _view(whole: object, window: Window, like: object) -> object:
+    shape, strides, offset, has_gradient = window
+    if is_in_memory(whole) and whole.is_contiguous():
+        with torch.enable_grad():
+            whole = whole if has_gradient else whole.detach()
+            return whole.as_strided(shape, strides, whole.storage_offset() + offset)
+    if type(whole) is np.ndarray and isinstance(like, np.ndarray) and whole.flags.c_contiguous:
+        with suppress(ValueError, TypeError):  # it is smaller now
+            return np.ndarray(shape, like.dtype, whole, offset, strides)
+    return MISSING

@@ -1,16 +1,19 @@
 """Copies and compares the value of one attribute, at a cost that does not grow with its size."""
 
 from collections import deque
+from collections.abc import Sized
 from copy import copy
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
 from . import fingerprints
-from .values import CONTAINERS, is_dense, is_trained
+from .in_place import Addresses, addresses
+from .values import CONTAINERS, derived, is_dense, is_derived, is_trained
 from .walk import MISSING, Slot, is_plain
 
+NUMBERS = (int, float)
 _MAX_COPIED_ITEMS = 200_000
 _MAX_COPIED_BYTES = 1_000_000
 _SMALL_BYTES = 256
@@ -23,18 +26,40 @@ class Seen(NamedTuple):
     version: int
 
 
+class Original(NamedTuple):
+    """What an attribute was before training."""
+
+    signature: object = MISSING
+    addresses: Addresses = {}  # noqa: RUF012
+    small_value: object = MISSING
+    length: int = -1
+
+
+def original_of(seen: Seen) -> Original:
+    if seen.slot.role == "helper":
+        return Original(signature(seen))
+    return Original(signature(seen), addresses(seen.slot), _if_small(seen.value), length_of(seen.value))
+
+
+def length_of(value: object) -> int:
+    return len(cast("Sized", value)) if type(value) in CONTAINERS else -1
+
+
 def signature(seen: Seen) -> object:
     value = seen.value
     if value is None or type(value) in (bool, int):
         return value
     if type(value) is float:
         return "nan" if value != value else value
-    if type(value) is str:
+    if type(value) is str and seen.slot.role != "helper":  # a library's text may be a secret
         return value[:256]
     return (fingerprints.of_attribute(value), seen.version) if is_plain(value) else fingerprints.of_attribute(value)
 
 
 def is_flag(value: object) -> bool:
+    """Also text, code and the like: what is compared and never restored."""
+    if issubclass(type(value), fingerprints.NAMED):
+        return True
     items = value.values() if type(value) is dict and 0 < len(value) <= 16 else [value]
     return all(issubclass(type(item), bool | str | bytes) for item in items)
 
@@ -53,17 +78,16 @@ def copied(value: object, depth: int = 3) -> object:
                 if not is_weight and (isinstance(result, dict) or type(item) in CONTAINERS or len(result) <= 16):
                     result[key] = copied(item, depth - 1)
         return result
-    if kind is torch.Tensor or kind is np.ndarray:
-        assert isinstance(value, torch.Tensor | np.ndarray)
-        if isinstance(value, np.ndarray):
-            return value.copy() if value.nbytes <= _MAX_COPIED_BYTES else value
-        if is_dense(value) and value.nbytes <= _MAX_COPIED_BYTES:
-            return value.detach().clone().requires_grad_(is_trained(value))
+    if type(value) is np.ndarray and value.nbytes <= _MAX_COPIED_BYTES:
+        return value.copy()
+    if is_dense(value) and value.nbytes <= _MAX_COPIED_BYTES:
+        numbers = value.detach()
+        return derived(numbers) if is_derived(value) else numbers.clone().requires_grad_(is_trained(value))
     return value
 
 
-def if_small(value: object) -> object:
-    if type(value) in (int, float):
+def _if_small(value: object) -> object:
+    if type(value) in NUMBERS:
         return value
     if is_plain(value) and isinstance(value, torch.Tensor | np.ndarray):
         return value if (isinstance(value, np.ndarray) or is_dense(value)) and value.nbytes <= _SMALL_BYTES else MISSING

@@ -1,51 +1,23 @@
-"""The generators and plain attributes that some objects hold, and which of them training has changed.
+"""The generators and plain attributes that some objects hold, and which of them training has changed."""
 
-Restoring too much is worse than restoring nothing. A flag can stand for a file that the new process has not opened,
-text is often a temporary path, and a number can come from a clock. Those are left alone, and compared later.
-"""
-
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, islice
-from types import FunctionType, MethodType
+from itertools import chain
 from typing import NamedTuple, cast
 
-import torch
 from torch.utils.data import Dataset, Sampler
 
-from ..torch_internals.objects import module_entries, version_of
-from . import aliases, clocks, fingerprints, generators, stamps
-from .attribute_values import Seen, copied, if_small, is_flag, signature
-from .changes import RESTORED, Changes, Entry, Mutation, Places
-from .in_place import Addresses, Kept, addresses, kept_parts, mutable_parts
-from .values import CONTAINERS, Unstorable, dumps
-from .walk import (
-    MAX_PARTS,
-    MISSING,
-    Found,
-    Path,
-    Scope,
-    Slot,
-    child,
-    is_plain,
-    is_unfinished_iterator,
-    name_of,
-    type_is,
-    walk,
-)
+from ..torch_internals.objects import version_of
+from . import clocks, fingerprints, generators, stamps
+from .attribute_values import NUMBERS, Original, Seen, copied, original_of, signature
+from .changes import RESTORED, Changes, Entry, Places
+from .entries import Entries
+from .in_place import addresses, item_bound, kept_parts, mutable_parts
+from .values import CONTAINERS
+from .walk import MISSING, Found, Path, Scope, Slot, child, is_inside, is_plain, is_unfinished_iterator, name_of, walk
 
-MAX_DATA_BYTES = 1_000_000
-
-_NUMBERS = (int, float)
-_CODE = (type, FunctionType, MethodType)
-
-
-class Original(NamedTuple):
-    signature: object
-    addresses: Addresses
-    small_value: object
-    length: int
+# Besides those that are known to change.
+_GLANCED_NUMBERS = 256
 
 
 class View(NamedTuple):
@@ -84,16 +56,20 @@ class Belongings:
         try:
             found = self.found = walk(self._roots(), self._scope())
             seen = {slot.path: Seen(slot, copied(slot.value), version_of(slot.value)) for slot in found.attributes}
+            seen |= {slot.path: Seen(slot, slot.value, version_of(slot.value)) for slot in found.helpers_attributes}
             notes: Changes = dict.fromkeys(found.unseen[:1], ("note", "is past the bounds of the search"))
             stamped: Changes = {path: ("stamp", stamp) for path, stamp in stamps.find(found.generators)}
             states = self.generator_states() | stamped
         except Exception as error:
             self.found = Found()
             return View({}, {}, [], {(name,): ("note", f"could not be read ({error!r})") for name in self._roots()}, {})
-        numbers = [slot for slot in found.attributes if type(slot.value) in _NUMBERS]
+        numbers = [each.slot for each in seen.values() if type(each.value) in NUMBERS]
         self._note_clocks({slot.path: cast("float", slot.value) for slot in numbers})
-        restorable = (slot for slot in numbers if slot.role != "elsewhere" and slot.path not in self._clocks)
-        self._numbers = [(slot, self._original(slot.path).signature) for slot in islice(restorable, 256)]
+        restorable = (slot for slot in numbers if slot.role in ("own", "library") and slot.path not in self._clocks)
+        pairs = enumerate((slot, self._original(slot.path).signature) for slot in restorable)
+        self._numbers = [
+            (slot, first) for count, (slot, first) in pairs if count < _GLANCED_NUMBERS or slot.value != first
+        ]
         return View(states, seen, found.probed, notes, dict(self._clocks))
 
     def _note_clocks(self, numbers: dict[Path, float]) -> None:
@@ -111,7 +87,7 @@ class Belongings:
         changes = self.generator_states()
         for slot, original in self._numbers:
             value = child(slot.owner, slot.path[-1])
-            is_changed = type(value) in _NUMBERS and value != original
+            is_changed = type(value) in NUMBERS and value != original
             if is_changed and not clocks.is_of_this_process(cast("float", value), self._looked_at, clocks.now()):
                 changes[slot.path] = ("number", value)
         return changes
@@ -127,94 +103,45 @@ class Belongings:
         view = self.look()
         before, after = (each.attributes for each in earlier or (view, view))
         self.baseline = {
-            path: Original(signature(seen), addresses(seen.slot), if_small(seen.value), _length(seen.value))
+            path: original_of(seen)
             for path, seen in view.attributes.items()
             if earlier is None or path not in after or _is_same(after[path], before.get(path))
         }
         for path in (view.attributes.keys() - self.baseline.keys()) & before.keys():
             if (slot := view.attributes[path].slot).value is before[path].slot.value:
-                self.baseline[path] = Original(MISSING, addresses(slot), MISSING, -1)
+                self.baseline[path] = Original(addresses=addresses(slot))
 
     def _original(self, path: Path) -> Original:
-        return self.baseline.get(path, Original(MISSING, {}, MISSING, -1))
+        return self.baseline.get(path, Original())
 
     def changes(self, view: View, limit: float, now: View | None = None, library_limit: float = 0) -> Changes:
-        """With ``now``, also what a ``state_dict`` saves, where that has changed since the view.
-
-        ``library_limit`` is for modules such as metrics, which keep no caches.
-        """
+        """With ``now``, also what a ``state_dict`` saves, where that has changed since the view."""
         changes, whole = view.generators | view.notes, set[Path]()
+        entries = Entries(self.found.objects, limit, library_limit)
         for path, seen in view.attributes.items():
             entry: Entry | None = None
+            original = self._original(path)
             if is_inside(path, whole) or path in view.generators:  # the latter is a stamp
                 continue
             if seen.slot.role == "elsewhere":
                 if now is not None and path in now.attributes and not _is_same(seen, now.attributes[path]):
-                    entry = "rewind", (signature(now.attributes[path]), self._entry(seen, limit))
-            elif signature(seen) != self._original(path).signature:
-                own_limit = max(limit, library_limit) if seen.slot.role == "library" else limit
-                entry = ("clock", view.clocks[path]) if path in view.clocks else self._entry(seen, own_limit)
+                    entry = "rewind", (signature(now.attributes[path]), entries.of(seen, original))
+            elif signature(seen) != original.signature:
+                entry = ("clock", view.clocks[path]) if path in view.clocks else entries.of(seen, original)
             if entry is not None:
                 changes[path] = entry
                 whole |= {path} if type(seen.value) in CONTAINERS else set()
         for path in view.probed:
             if any(other[: len(path)] == path and other != path for other in changes):
                 changes[(*path, "…")] = ("note", "has too many parts to follow them all")
-        return changes | self._aliases(view, changes)
-
-    def _aliases(self, view: View, changes: Changes) -> Changes:
-        restored: dict[Path, tuple[Slot, Kept]] = {
-            path: (view.attributes[path].slot, cast("Mutation", state)[1] if kind == "mutated" else {})
-            for path, (kind, state) in changes.items()
-            if kind in ("value", "mutated")
-        }
         roots = (Slot((name,), None, root, "own", False) for name, root in self._roots().items())
-        others = (seen.slot for path, seen in view.attributes.items() if path not in restored)
-        found = list(aliases.find(list(restored.values()), chain(roots, others)))
-        return {("", "aliases"): ("aliases", found)} if found else {}
-
-    def _entry(self, seen: Seen, limit: float) -> Entry | None:
-        slot, value = seen.slot, seen.value
-        if slot.path[-1] == "training" and type_is(slot.owner, torch.nn.Module):  # the one flag that is only a mode
-            return "number", value
-        if slot.role == "own" and (value is None or is_flag(value) or issubclass(type(value), _CODE)):
-            return "flag", signature(seen)
-        if is_flag(value):
-            return None
-        if type(value) in _NUMBERS:
-            return "number", value
-        if type(value) not in CONTAINERS and not is_plain(value):
-            return "object", (signature(seen), slot.role == "own")
-        # What is computed from parameters, as by weight normalization, is computed again.
-        is_derived = type(slot.value) is torch.Tensor and slot.value.requires_grad
-        if is_derived and slot.role != "own":
-            return None
-        kept = kept_parts(slot, self._original(slot.path).addresses)
-        if () in kept and type_is(value, defaultdict):  # it keeps its factory, which may be a lambda
-            value = dict(value)
-        try:
-            if self._has_ids(slot):
-                raise Unstorable("has ids of objects as its keys")
-            data = dumps(value, min(limit, MAX_DATA_BYTES) if slot.is_data else limit)
-        except Unstorable as reason:
-            is_needed = not (is_derived or _is_followed_by_item(value, self._original(slot.path)))
-            return ("lost", (signature(seen), str(reason))) if is_needed else None
-        return ("mutated", (data, kept)) if kept else ("value", data)
-
-    def _has_ids(self, slot: Slot) -> bool:
-        """They mean nothing in another process."""
-        tables = (part for _, part in mutable_parts(slot) if isinstance(part, dict | set))
-        keys = {key for table in tables for key in islice(table, 4) if type(key) is int and key > 2**24}
-        objects = self.found.objects if keys else []
-        modules = (each for each in objects if type_is(each, torch.nn.Module))
-        weights = (entry for module in modules for _, entry, _ in module_entries(module, is_apart=True))
-        return not keys.isdisjoint(map(id, chain(objects, weights)))
+        return changes | entries.of_the_whole(changes, chain(roots, (seen.slot for seen in view.attributes.values())))
 
     def contents(self) -> dict[Path, object]:
         """Checksums of what the datasets and samplers held at first, by which to know them again."""
         slots = (slot for slot in self.found.attributes if issubclass(type(slot.owner), Dataset | Sampler))
         signatures = ((slot.path, self._original(slot.path).signature) for slot in slots if is_plain(slot.value))
-        return dict([(path, each[0]) for path, each in signatures if isinstance(each, tuple)][:256])
+        return {path: each[0] for path, each in signatures if isinstance(each, tuple)}
 
     def iterators(self) -> dict[Path, int]:
         """Their positions cannot be saved."""
@@ -232,12 +159,14 @@ class Belongings:
             original = self._original(path)
             is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
             if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
+                kept = kept_parts(mutable_parts(seen.slot.value, item_bound(seen.slot)), original.addresses)
                 with suppress(TypeError):  # an item of a tuple
-                    self.places.put(path, copied(original.small_value), kept_parts(seen.slot, original.addresses))
-        self.apply({path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}, notes)
+                    self.places.put(path, copied(original.small_value), kept)
+        restorable = {path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}
+        self.places.apply(restorable, notes)
         self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
         self._last_numbers = None  # what was restored is no clock's
-        self.look()
+        notes += _still_unsaved(changes, self.look().attributes)
         return left_alone
 
     def _may_restore(self, path: Path, left_alone: set[Path]) -> bool:
@@ -258,8 +187,9 @@ class Belongings:
                     owners.add(path[:-1])
         return owners
 
-    def apply(self, changes: Changes, notes: list[str]) -> None:
-        self.places.apply(changes, notes)
+    def put_back(self, changes: Changes) -> None:
+        """For a passing state, such as the generators before one fetch."""
+        self.places.apply(changes, [])
 
     def late_notes(self) -> Iterator[str]:
         """After the first step: what was left alone, and has not come back by itself."""
@@ -277,21 +207,12 @@ class Belongings:
                 yield f"{name_of(path)} was changed by training, and is not what it was"
 
 
-def is_inside(path: Path, others: Collection[Path]) -> bool:
-    return any(path[:length] in others for length in range(2, len(path)))
-
-
-def _is_followed_by_item(value: object, original: Original) -> bool:
-    """A container that holds objects is walked, so that each of its items is an attribute of its own."""
-    if is_plain(value) or _length(value) > MAX_PARTS:
-        return False
-    if type_is(value, dict):
-        return all(type(key) in (str, int) for key in value) and original.length >= 0
-    return type(value) in (list, tuple) and _length(value) == original.length
-
-
-def _length(value: object) -> int:
-    return len(cast("Sized", value)) if type(value) in CONTAINERS else -1
+def _still_unsaved(changes: Changes, now: dict[Path, Seen]) -> Iterator[str]:
+    """A hook may have set it again, or it may be restored under another name."""
+    for path, (kind, detail) in changes.items():
+        if kind == "unsaved":
+            expected, reason = cast("tuple[object, str]", detail)
+            yield from [f"{name_of(path)} {reason}"] * _differs(now.get(path), expected)
 
 
 def _with_rewinds(changes: Changes, now: dict[Path, Seen]) -> Iterator[tuple[Path, Entry]]:

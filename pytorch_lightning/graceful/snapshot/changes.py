@@ -1,7 +1,7 @@
 """The form in which changed belongings are stored, and how each is put back in its place."""
 
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
 from typing import Literal, cast
 
 import torch
@@ -13,7 +13,7 @@ from .walk import MISSING, Path, assign, child, name_of, type_is
 
 Kind = Literal[
     "global", "generator", "stamp", "number", "value", "mutated", "aliases",
-    "flag", "unchanged", "clock", "object", "lost", "note", "rewind",
+    "flag", "unchanged", "clock", "object", "lost", "unsaved", "note", "rewind",
 ]  # fmt: skip
 Entry = tuple[Kind, object]
 """The first seven kinds hold a state. The others hold a signature to compare with, or a reason."""
@@ -25,6 +25,8 @@ RESTORED = ("number", "value", "mutated")
 class Places:
     def __init__(self, roots: Callable[[], Mapping[str, object]]) -> None:
         self._roots = roots
+        self._reached_by_gradients: dict[Path, bool] = {}
+        """Each with whether that is yet to be told."""
 
     def apply(self, changes: Changes, notes: list[str]) -> None:
         if states := {str(path[1]): state for path, (kind, state) in changes.items() if kind == "global"}:
@@ -37,9 +39,9 @@ class Places:
                     stamps.renew(self.value_at(path[:-1]), stamps.Stamp._make(cast("tuple[object, ...]", state)))
                 elif kind == "mutated":
                     data, kept = cast("Mutation", state)
-                    self.put(path, loads(data), kept)
+                    self.put(path, self._loaded(path, data), kept)
                 elif kind in RESTORED:
-                    self.put(path, state if kind == "number" else loads(cast("bytes", state)), {})
+                    self.put(path, state if kind == "number" else self._loaded(path, cast("bytes", state)), {})
                 elif kind == "aliases":
                     for alias in map(aliases.Alias._make, cast("list[tuple[object, ...]]", state)):
                         path = alias.attribute  # for the note
@@ -47,6 +49,14 @@ class Places:
             except Exception as error:
                 is_gone = any(self.value_at(path[:-1]) is nothing for nothing in (MISSING, None))
                 notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
+
+    def _loaded(self, path: Path, data: bytes) -> object:
+        return loads(data, on_gradient=partial(self._reached_by_gradients.setdefault, path, True))
+
+    def late_notes(self) -> Iterator[str]:
+        for path in [path for path, is_news in self._reached_by_gradients.items() if is_news]:
+            self._reached_by_gradients[path] = False
+            yield f"a gradient should have flowed through {name_of(path)} to a step before the save"
 
     def _put_generator(self, path: Path, kind: str, state: object) -> None:
         if generators.kind_of(self.value_at(path)) != kind:

@@ -1,16 +1,26 @@
 """Checksums that cost the same whatever the size of a value, and are the same in every process."""
 
 import zlib
+from array import array
 from collections import UserDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
 from itertools import islice
-from types import FunctionType
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 import numpy as np
 import torch
 
 from .values import SCALARS, is_dense, tensor_bytes
+
+_CODE = (type, FunctionType, MethodType, BuiltinFunctionType)
+_PRINTABLE = (Decimal, Fraction, range, slice, torch.dtype)
+NAMED = (*_CODE, *_PRINTABLE, Enum, PurePath, bytearray, array)
+"""Values that a checkpoint does not hold, and that can still be told apart."""
 
 
 def of_batch(batch: object, earlier: int = 0) -> int:
@@ -83,10 +93,12 @@ class _Sampler:
             yield from self._array(value)
         elif issubclass(kind, list | tuple | deque | set | frozenset | dict | UserDict):
             yield from self._container(value, depth)
+        elif issubclass(kind, NAMED):
+            yield _name(value)
         elif self._is_batch and depth and hasattr(value, "__dict__"):
             yield from self._pieces(vars(value), depth - 1)
         else:
-            yield value.__qualname__ if kind is FunctionType and isinstance(value, FunctionType) else kind.__name__
+            yield kind.__name__
 
     def _scalar(self, value: object) -> bytes | str:
         if isinstance(value, str):  # a file is the same one in another folder, such as a temporary one
@@ -94,7 +106,7 @@ class _Sampler:
         return value[:256] if isinstance(value, bytes) else repr(value)
 
     def _array(self, value: object) -> Iterator[bytes | str]:
-        if isinstance(value, torch.Tensor) and is_dense(value):
+        if is_dense(value):
             yield str(tuple(value.shape))
             if value.is_cpu or not self._is_batch:
                 flat = value.detach().view(-1) if value.is_contiguous() else value.detach()
@@ -102,7 +114,12 @@ class _Sampler:
                 yield tensor_bytes(flat[:: places.step] if flat.dim() == 1 else flat.take(_as_tensor(places, value)))
         elif isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.memmap):
             yield str(value.shape)
-            if not value.dtype.hasobject:
+            if value.dtype.hasobject:
+                return
+            if not self._is_batch and value.size <= self._numbers_left:  # an array does not count its changes
+                self._numbers_left -= value.size
+                yield value.tobytes()
+            else:
                 yield np.asarray(value).flat[:: self._places(value.size).step].tobytes()
 
     def _places(self, size: int) -> range:
@@ -129,6 +146,14 @@ class _Sampler:
         for item in items if depth else ():
             if self._values_left > 0:
                 yield from self._pieces(item, depth - 1)
+
+
+def _name(value: object) -> bytes | str:
+    if isinstance(value, bytearray | array):
+        return b"%d %b" % (len(value), bytes(value[:: len(value) // 2**16 + 1]))
+    if isinstance(value, Enum | PurePath):
+        return str(value.name)
+    return repr(value) if isinstance(value, _PRINTABLE) else str(getattr(value, "__qualname__", ""))
 
 
 def _as_tensor(places: range, beside: torch.Tensor) -> torch.Tensor:

@@ -1,41 +1,49 @@
 """What training has changed in place is restored in place, at any depth: an optimizer or a weight may share it."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import islice
+from typing import TypeGuard
 
 import numpy as np
 import torch
 
-from .values import CONTAINERS, SCALARS, is_trained
+from .values import CONTAINERS, SCALARS, is_dense, is_derived, is_trained
 from .walk import MAX_PARTS, Path, Slot, child, type_is
 
 MAX_ITEMS = 10_000
 _KEYS = SCALARS | {tuple}
 
+Part = tuple[Path, object]
+"""With its keys inside the attribute."""
 Addresses = dict[Path, tuple[int, int]]
-"""For each part that can change, by its keys inside the attribute: the object's id, and where its numbers are."""
+"""For each part that can change: the object's id, and where its numbers are."""
 Kept = dict[Path, bool]
 """The parts that are the objects that they were, each with whether its numbers are still in the same memory."""
 
 
-def is_in_memory(value: object) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not type_is(value, torch.Tensor):
-        return False
-    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+def is_in_memory(value: object) -> TypeGuard[torch.Tensor]:
+    return is_dense(value, (torch.Tensor, torch.nn.Parameter))
 
 
-def mutable_parts(slot: Slot) -> Iterator[tuple[Path, object]]:
-    """The value itself first."""
-    queue: deque[tuple[Path, object]] = deque([((), slot.value)])
-    items_left = MAX_PARTS if slot.is_data else MAX_ITEMS
+def is_mutable(value: object) -> bool:
+    kind = type(value)
+    return (kind in CONTAINERS and kind not in (tuple, frozenset)) or kind is np.ndarray or is_in_memory(value)
+
+
+def item_bound(slot: Slot) -> int:
+    """For an attribute that may be of any size."""
+    return MAX_PARTS if slot.is_data else MAX_ITEMS
+
+
+def mutable_parts(value: object, items_left: int) -> Iterator[Part]:
+    queue: deque[Part] = deque([((), value)])
     while queue:
         keys, part = queue.popleft()
-        kind = type(part)
-        if (kind in CONTAINERS and kind not in (tuple, frozenset)) or kind is np.ndarray or is_in_memory(part):
+        if is_mutable(part):
             yield keys, part
-        if kind in CONTAINERS and isinstance(part, dict | list | tuple | deque):
+        if type(part) in CONTAINERS and isinstance(part, dict | list | tuple | deque):
             items = list(islice(part.items() if isinstance(part, dict) else enumerate(part), items_left))
             items_left -= len(items)
             inner = ((key, item) for key, item in items if type(key) in _KEYS and type(item) not in SCALARS)
@@ -43,22 +51,22 @@ def mutable_parts(slot: Slot) -> Iterator[tuple[Path, object]]:
 
 
 def addresses(slot: Slot) -> Addresses:
-    return {keys: (id(part), _address(part)) for keys, part in mutable_parts(slot)}
+    return {keys: (id(part), address_of(part)) for keys, part in mutable_parts(slot.value, item_bound(slot))}
 
 
-def _address(part: object) -> int:
+def address_of(part: object) -> int:
     if isinstance(part, np.ndarray):
         return part.ctypes.data
     return part.data_ptr() if isinstance(part, torch.Tensor) else 0
 
 
-def kept_parts(slot: Slot, before: Addresses) -> Kept:
+def kept_parts(parts: Iterable[Part], before: Addresses) -> Kept:
     """A new tensor can get the id of a freed one, but not its memory too while something else has that."""
     kept = {}
-    for keys, part in mutable_parts(slot) if before else ():
+    for keys, part in parts if before else ():
         identity, address = before.get(keys, (0, 0))
-        if identity == id(part) and (is_trained(part) or address == _address(part)):
-            kept[keys] = address == _address(part)
+        if identity == id(part) and (is_trained(part) or address == address_of(part)):
+            kept[keys] = address == address_of(part)
     return kept
 
 
@@ -84,7 +92,7 @@ def with_part(container: object, keys: Path, part: object) -> object:
 
 def _overwrite(current: object, value: object, is_same_memory: bool) -> bool:
     if type_is(current, torch.Tensor) and isinstance(value, torch.Tensor):
-        return _overwrite_tensor(current, value.detach().to(current.device), is_same_memory)
+        return _overwrite_tensor(current, value.to(current.device), is_same_memory)
     if type(current) is not type(value) and (type(current), type(value)) != (defaultdict, dict):
         return False
     if isinstance(current, np.ndarray) and isinstance(value, np.ndarray):
@@ -105,10 +113,13 @@ def _overwrite(current: object, value: object, is_same_memory: bool) -> bool:
 
 def _overwrite_tensor(current: torch.Tensor, value: torch.Tensor, is_same_memory: bool) -> bool:
     if is_same_memory and (current.shape, current.dtype) == (value.shape, value.dtype):
-        if not torch.equal(current, value):  # an expanded tensor, for one, cannot be written to
-            current.detach().copy_(value)
+        if is_derived(value) and not current.requires_grad:
+            with torch.enable_grad():
+                current.copy_(value)
+        elif not torch.equal(current, value):  # an expanded tensor, for one, cannot be written to
+            current.detach().copy_(value.detach())
         return True
     if is_trained(current) or type_is(current, torch.nn.Parameter):
-        current.data = value
+        current.data = value.detach()
         return True
     return False

@@ -7,8 +7,9 @@ from typing import Literal, TypedDict, cast
 
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import LoaderIterator
-from .belongings import MAX_DATA_BYTES, Belongings, View
+from .belongings import Belongings, View
 from .changes import Changes
+from .entries import MAX_DATA_BYTES
 from .own_states import OwnStates
 from .part import Saving
 from .passes import NEW_WORKERS, WORKERS_LOST, Kind, Pass, PassState, Source, Stateful, Workers, kind_of, own_state_of
@@ -210,7 +211,9 @@ class FollowedLoader:
 
     def late_notes(self) -> Iterator[str]:
         yield from self.belongings.late_notes()
-        if (current := self._pass()) is not None and (workers := worker_states_of(current.built)) is not None:
+        current = self._pass()
+        iterator = loader_iterators.persistent_iterator(self.loader) if current is None else current.built
+        if (workers := worker_states_of(iterator)) is not None:
             yield from workers.notes
             workers.notes.clear()
 

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import LoaderIterator
-from .belongings import MAX_DATA_BYTES, Belongings, View, global_entries
+from .belongings import Belongings, View, global_entries
 from .changes import Changes
+from .entries import MAX_DATA_BYTES
 from .fingerprints import Checks
 from .own_states import OwnStates
 from .part import Saving
@@ -144,8 +145,8 @@ class Pass(Iterator[object]):
         if self._workers["base_seed"] is not None:
             loader_iterators.set_base_seed(iterator, self._workers["base_seed"])
         if self._workers["are_reused"]:  # reused workers need no new seed, so the one just drawn must not count
-            self.source.belongings.apply(self._origin_globals | self._origin.generators, [])
-        self.source.belongings.apply(self._undrawn, [])
+            self.source.belongings.put_back(self._origin_globals | self._origin.generators)
+        self.source.belongings.put_back(self._undrawn)
         self._follow(iterator)
         count, collate_fn = loader_iterators.workers_of(iterator), vars(self.loader)["collate_fn"]
         # A replay takes new workers through the whole pass again, and needs nothing of the old ones.
@@ -236,7 +237,7 @@ class Pass(Iterator[object]):
     def undo_failed_fetch(self) -> None:
         """The fetch will be repeated, so what it has drawn must not count."""
         if self.has_failed and self._is_marking and self.marks:
-            self.source.belongings.apply(self.marks.pop(), [])
+            self.source.belongings.put_back(self.marks.pop())
 
     def state(self, unused: int, saving: Saving) -> PassState:
         """``unused`` counts the batches that were served but not trained on."""

@@ -52,7 +52,7 @@ class Reopening:
         opened = self._new_pass(saved["workers"], used) if is_indexed else self._new_pass(saved["workers_at_start"])
         opened.open()
         if saved["first_fetch"] is not None:
-            belongings.apply(saved["first_fetch"], [])
+            belongings.put_back(saved["first_fetch"])
             opened.first_fetch = saved["first_fetch"]
         if is_indexed:
             opened.skip_ahead()
@@ -60,7 +60,7 @@ class Reopening:
         try:
             for number in numbers if is_indexed else self._watch(numbers):
                 if (from_end := saved["fetched"] - number) <= len(saved["marks"]):
-                    belongings.apply(saved["marks"][-from_end], [])
+                    belongings.put_back(saved["marks"][-from_end])
                 batch = opened.fetch()
                 held += [batch] * (number >= used)
                 if number == 0 and saved["own_state"] is not None and not opened.checks.agree_with(saved["checks"]):

@@ -9,9 +9,9 @@ import math
 import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
-from functools import reduce
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -41,8 +41,11 @@ def dumps(value: object, limit: float = math.inf) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> object:
-    return _Unpickler(io.BytesIO(data)).load()
+def loads(data: bytes, on_gradient: Callable[[], object] | None = None) -> object:
+    """``on_gradient`` hears of a gradient that reaches a tensor whose graph has stayed behind."""
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.on_gradient = on_gradient
+    return unpickler.load()
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
@@ -50,11 +53,15 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes()
 
 
-def is_dense(value: object) -> bool:
-    """Whether it is an ordinary tensor: no parameter, shard or other subclass, and with its numbers in one block."""
-    if type(value) is not torch.Tensor:
+def is_dense(value: object, kinds: tuple[type, ...] = (torch.Tensor,)) -> TypeGuard[torch.Tensor]:
+    """Whether it is an ordinary tensor: no shard or other subclass, and with its numbers in one block."""
+    if type(value) not in kinds or not isinstance(value, torch.Tensor):
         return False
     return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+def is_derived(value: object) -> bool:
+    return type(value) is torch.Tensor and not value.is_leaf
 
 
 def is_trained(value: object) -> bool:
@@ -80,8 +87,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> object:  # type: ignore[override]
         """Asked about all but the simplest built-in types."""
         kind = type(value)
-        if is_dense(value) and isinstance(value, torch.Tensor):
+        if is_dense(value):
             self.file.expect(value.nbytes)
+            if is_derived(value):
+                return derived, (value.detach(),)
             if is_trained(value) or not value.is_contiguous():
                 order = sorted(range(value.dim()), key=value.stride, reverse=True)
                 return arranged, (value.detach().permute(order).contiguous(), order, is_trained(value))
@@ -102,11 +111,13 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    on_gradient: Callable[[], object] | None
+
     def find_class(self, module: str, name: str) -> object:
-        return _CALLABLES[name]
+        return partial(derived, on_gradient=self.on_gradient) if name == "derived" else _CALLABLES[name]
 
 
-# The next four are part of the stored format, by their names.
+# The next five are part of the stored format, by their names.
 
 
 def tensor(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> torch.Tensor:
@@ -118,6 +129,15 @@ def tensor(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> torc
 def arranged(contiguous: torch.Tensor, order: list[int], requires_grad: bool) -> torch.Tensor:
     """With its dimensions in memory as they were, such as channels last, which decides the order of additions."""
     return contiguous.permute([order.index(each) for each in range(len(order))]).detach().requires_grad_(requires_grad)
+
+
+def derived(numbers: torch.Tensor, on_gradient: Callable[[], object] | None = None) -> torch.Tensor:
+    """With a graph of one step in the place of the one that it had, so that ``backward`` does not refuse it."""
+    numbers.requires_grad_()
+    if on_gradient is not None:
+        numbers.register_post_accumulate_grad_hook(lambda _: on_gradient())
+    with torch.enable_grad():
+        return numbers.clone()
 
 
 def array(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> object:
@@ -155,6 +175,6 @@ def _class_named(module: str, name: str) -> type | None:
 
 _CALLABLES: dict[str, object] = {
     known.__name__: known
-    for group in ((tensor, arranged, array, record, complex, int, float), CONTAINERS)
+    for group in ((tensor, arranged, derived, array, record, complex, int, float), CONTAINERS)
     for known in group
 }

@@ -39,8 +39,9 @@ MISSING: object = _Missing.MISSING
 T = TypeVar("T")
 Key = str | int
 Path = tuple[Key, ...]
-Role = Literal["own", "library", "elsewhere", "foreign"]
-"""Whose attributes these are: the user's, a library's that we restore too, saved by a ``state_dict``, or not ours."""
+Role = Literal["own", "library", "elsewhere", "helper", "foreign"]
+"""Whose attributes these are: the user's; a library's that we restore too; saved by a ``state_dict``; a library's or a
+closure's that we only compare; or machinery, of which only the generators matter."""
 
 
 def by_type(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -74,8 +75,7 @@ class Found:
     objects: list[object] = field(default_factory=list)
     generators: list[Slot] = field(default_factory=list)
     attributes: list[Slot] = field(default_factory=list)
-    # The public ones of another library's objects, which are not saved.
-    helpers_arrays: list[Slot] = field(default_factory=list)
+    helpers_attributes: list[Slot] = field(default_factory=list)
     # Of a container with too many parts, only the first few were looked at.
     probed: list[Path] = field(default_factory=list)
     unseen: list[Path] = field(default_factory=list)
@@ -118,9 +118,7 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
                     continue
                 seen.add(id(value))
             if role != "foreign":
-                found.attributes.append(slot)
-            elif _is_helpers_array(slot):
-                found.helpers_arrays.append(slot)
+                (found.helpers_attributes if role == "helper" else found.attributes).append(slot)
             if _is_worth_entering(value):
                 queue.append((slot, depth + (not issubclass(type(value), torch.nn.Module))))
     found.unseen += [slot.path for slot in found.generators[MAX_GENERATORS:]]
@@ -128,17 +126,13 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
     return found
 
 
-def _is_helpers_array(slot: Slot) -> bool:
-    if type(slot.value) not in (np.ndarray, torch.Tensor) or str(slot.path[-1]).startswith("_"):
-        return False
-    kind = type(slot.owner)
-    return not (issubclass(kind, _HOLDERS) or _is_torch_machinery(kind) or _package(kind) == "torch")
-
-
 def _role(slot: Slot, packages: Mapping[str, Role]) -> Role:
     kind = type(slot.value)
-    if _is_torch_machinery(kind) or issubclass(kind, FunctionType | MethodType | partial):
+    unsaved: Role = "foreign" if slot.role in ("foreign", "elsewhere") or _package(kind) == "torch" else "helper"
+    if _is_torch_machinery(kind):
         return "foreign"
+    if issubclass(kind, FunctionType | MethodType | partial):
+        return unsaved
     is_part_of_a_state = slot.role == "elsewhere" and not issubclass(type(slot.owner), DataLoader)
     if is_part_of_a_state or issubclass(kind, (type, *_HOLDERS)):
         return slot.role
@@ -151,7 +145,7 @@ def _role(slot: Slot, packages: Mapping[str, Role]) -> Role:
     is_stateful = hasattr(kind, "load_state_dict")
     if issubclass(kind, Dataset | Sampler):  # a library's own state describes a pass, which we rebuild in other ways
         return "foreign" if is_stateful else "library"
-    return "library" if is_stateful else "foreign"
+    return "library" if is_stateful else unsaved
 
 
 @by_type
@@ -181,7 +175,7 @@ def _is_worth_entering(value: object) -> bool:
 
 @by_type
 def _has_parts(kind: type) -> bool:
-    if issubclass(kind, (*SCALARS, torch.Tensor, np.ndarray, np.generic, type, ModuleType)):
+    if issubclass(kind, (*SCALARS, torch.Tensor, np.ndarray, np.generic, type, ModuleType, Enum)):
         return False
     return issubclass(kind, _HOLDERS) or kind.__module__ == "__main__" or _package(kind) not in sys.stdlib_module_names
 
@@ -299,6 +293,10 @@ def assign(owner: object, key: Key, value: object) -> None:
         raise TypeError(f"{key} is a variable of an enclosing function")
     else:
         vars(owner)[key] = value
+
+
+def is_inside(path: Path, others: Collection[Path]) -> bool:
+    return any(path[:length] in others for length in range(2, len(path)))
 
 
 def name_of(path: Path) -> str:

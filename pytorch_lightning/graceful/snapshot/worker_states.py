@@ -22,8 +22,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import Inbox, LoaderIterator, Message
 from ..torch_internals.workers import wrap_worker_init
-from .belongings import MAX_DATA_BYTES, Belongings, Original, global_entries
+from .attribute_values import Original
+from .belongings import Belongings, global_entries
 from .changes import Changes, Entry
+from .entries import MAX_DATA_BYTES
 from .own_states import OwnStates
 from .walk import Path, Scope
 
@@ -128,6 +130,7 @@ class _Recorder:
                     self._look(is_between_passes=True)
                 elif self._batches in (1, 2, 4, 8) or time.perf_counter() > self._look_again_at:
                     self._look(is_between_passes=False)
+                self._notes += self._belongings.late_notes()
                 task = _Task(task) if isinstance(task, int) else task
                 vars(task)["news"] = _News(self._worker, is_end, self._changes(), self._notes[:], self._complaints[:1])
                 self._notes.clear()

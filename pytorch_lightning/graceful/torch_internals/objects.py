@@ -23,9 +23,18 @@ def module_entries(owner: object, is_apart: bool) -> Iterator[tuple[str, object,
     yield from ((name, part, False) for name, part in list(module._modules.items()))
     for name, buffer in list(module._buffers.items()):
         yield name, buffer, not is_apart and name not in module._non_persistent_buffers_set
+    if hooks := len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks):
+        yield "hook count", str(hooks), False  # as text, which is compared and never restored
     if is_apart:
         yield "training", module.training, False
         yield from ((name, each, False) for name, each in list(module._parameters.items()) if each is not None)
+
+
+def is_set_before_forward(owner: object, name: object) -> bool:
+    """As a weight is under weight normalization or pruning, by a hook that knows its name."""
+    hooks = vars(owner)["_forward_pre_hooks"].values() if issubclass(type(owner), torch.nn.Module) else ()
+    known = (each for hook in hooks for each in getattr(hook, "__dict__", {}).values())
+    return any(type(each) is str and each == name for each in known)
 
 
 def is_torch_machinery(kind: type) -> bool:

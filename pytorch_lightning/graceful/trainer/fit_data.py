@@ -144,7 +144,7 @@ class Data:
         epochs = self._fit_loop.epoch_progress.current
         now = epochs.state_dict()
         with undisturbed():
-            self._model.apply({path: each for path, each in build["belongings"].items() if each[0] == "global"}, [])
+            self._model.put_back({path: each for path, each in build["belongings"].items() if each[0] == "global"})
             epochs.load_state_dict(dict.fromkeys(now, build["epoch"]))
             try:
                 yield
@@ -316,6 +316,7 @@ class Data:
                 self._run.note_progress()
                 yield number
 
-    def late_notes(self) -> Iterator[str]:
-        for each in self.followed():
+    def late_notes(self, stage: Stage = "train") -> Iterator[str]:
+        """Once these loaders have given a batch."""
+        for each in self._followed[stage]:
             yield from each.late_notes()

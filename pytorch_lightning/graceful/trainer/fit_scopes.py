@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal, cast
 
 import torch
@@ -17,8 +18,19 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 
+_OPTIONS = (
+    *("gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches", "limit_val_batches"),
+    *("val_check_interval", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs", "log_every_n_steps"),
+)
+
+
+class _Options(SimpleNamespace):
+    """Those of the Trainer's that a hook can change, and that Lightning itself does not."""
+
+
 def model_roots(trainer: "Trainer") -> dict[str, object]:
-    roots: dict[str, object] = {"model": trainer.lightning_module}
+    options = _Options(**{name: getattr(trainer, name) for name in _OPTIONS})
+    roots: dict[str, object] = {"model": trainer.lightning_module, "trainer": options}
     datamodule = getattr(trainer, "datamodule", None)
     optimizers = [each for each in trainer.optimizers if is_users(type(each))]
     for each in [datamodule] * (datamodule is not None) + trainer.callbacks + optimizers:  # type: ignore[attr-defined]
@@ -38,6 +50,8 @@ def model_scope(trainer: "Trainer", lightning: Namespace, loaders: Iterable[obje
         kind: type = type(value)
         if id(value) in skipped or _is_machinery(lightning, kind):
             return "skip"
+        if kind is _Options:
+            return "helper"
         for base in (pl.Callback, pl.LightningDataModule, *[Optimizer] * is_users(kind)):
             if issubclass(kind, base) and getattr(kind, "state_dict", None) is not base.state_dict:
                 return "elsewhere"

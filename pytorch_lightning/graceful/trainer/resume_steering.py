@@ -129,7 +129,7 @@ class Steering:
         try:
             original()
         finally:  # the first step may also be the last
-            self._warn_late(self.follower.parts.gradients.late_notes)
+            self._warn_of_lost_gradients()
         keeper.has_ended = True
         if self.follower.has_done_all or not (
             self._trainer.should_stop and is_time_up(self._trainer, self._run.lightning)
@@ -189,13 +189,18 @@ class Steering:
             self._batches_until_late_notes -= 1
             if not self._batches_until_late_notes:
                 self._warn_late(self.follower.parts.belongings.late_notes, self.data.late_notes)
-        if self._resumed is not None:
-            self._warn_late(self.follower.parts.gradients.late_notes)
+        self._warn_of_lost_gradients()
         is_between_steps = loop.batch_progress.current.ready % self._trainer.accumulate_grad_batches == 0
         if self._autosave is not None and is_between_steps and self.keeper.has_progress and self._autosave.is_due():
             self.keeper.autosave()
 
+    def _warn_of_lost_gradients(self) -> None:
+        parts = self.follower.parts
+        self._warn_late(parts.gradients.late_notes, parts.belongings.places.late_notes)
+
     def _warn_late(self, *sources: Callable[[], Iterator[str]]) -> None:
+        if self._resumed is None:
+            return
         notes: list[str] = []
         with noting_errors("the resumed state could not be compared", notes):
             notes += [note for source in sources for note in source()]
@@ -220,11 +225,15 @@ class Steering:
         if not self._trainer.validating or not self._run.is_between_hooks:
             return original()
         with self._before("validation"):
-            return original()
+            results = original()
+        self._warn_late(lambda: self.data.late_notes("validation"))
+        return results
 
     def end_epoch(self, original: Callable[[], None]) -> None:
         if not self._is_training_for_real:
             return original()
+        if not self._batches_until_late_notes:
+            self._warn_late(self.data.late_notes)  # of workers that had given no batch by then
         if notes := list(self.data.end_epoch(self.follower.is_cut_short)):
             warn_inexact(self.keeper.source, notes)
         with nullcontext() if self._resumed is None else self._resumed.ending_epoch():

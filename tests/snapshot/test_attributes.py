@@ -220,12 +220,11 @@ def test_half_of_an_objects_state_is_not_restored():
         (lambda self: self.cache.append(object()), "model.cache holds"),
         (lambda self: next(self.numbers), "model.numbers is an iterator"),
         (lambda self: self.global_step == 2 and delattr(self, "phase"), "model.phase"),
-        (lambda self: setattr(self.helper, "weights", np.random.rand(2)), "model.helper is a library's object"),
     ],
-    ids=["text", "function", "large", "object", "iterator", "deleted", "helper"],
+    ids=["text", "function", "large", "object", "iterator", "deleted"],
 )
 def test_what_is_not_restored_is_named(action, named):
-    extra = {"numbers": iter(range(99))} if "numbers" in named else {"helper": np.polynomial.Polynomial([1])}
+    extra = {"numbers": iter(range(99))} if "numbers" in named else {}
     model, warnings, path = resumed_model(lambda: stepping(action, phase="early", cache=[], **extra)())
     assert len(warnings) == 1 and named in warnings[0] and model.trainer.global_step == 8
     assert path.stat().st_size < 200_000

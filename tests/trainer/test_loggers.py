@@ -186,3 +186,20 @@ def test_wandb_continues_its_run_unless_the_script_names_one():
     assert in_new_process(finished) == saved.parent.name
     assert {path.name.split("-")[-1] for path in Path("wandb").glob("offline-run-*")} == {saved.parent.name}
     assert in_new_process(lambda: fit(lambda: WandbLogger(id="named"), dirpath="saved")[0]) == "named"
+
+
+@pytest.mark.short
+def test_a_kill_while_a_column_is_added_loses_no_row():
+    def logger(directory, *args):
+        return CSVLogger(directory, *args, flush_logs_every_n_steps=1)
+
+    def fit_until_the_file_is_rewritten():
+        def write_header(writer, original=csv.DictWriter.writeheader):
+            return signal_self(signal.SIGKILL) if "val_batch" in writer.fieldnames else original(writer)
+
+        csv.DictWriter.writeheader = write_header
+        fit(lambda: logger("logs", ""))
+
+    assert Fork(fit_until_the_file_is_rewritten).wait() == -signal.SIGKILL
+    in_new_process(fit, lambda: logger("logs", ""))
+    assert csv_rows("logs/version_0") == reference(logger, csv_rows)

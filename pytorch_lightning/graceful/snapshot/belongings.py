@@ -164,9 +164,10 @@ class Belongings:
                     self.places.put(path, copied(original.small_value), kept)
         restorable = {path: entry for path, entry in changes.items() if self._may_restore(path, left_alone)}
         self.places.apply(restorable, notes)
-        self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
         self._last_numbers = None  # what was restored is no clock's
-        notes += _still_unsaved(changes, self.look().attributes)
+        now = self.look().attributes
+        self._watched = {path: entry for path, entry in changes.items() if _is_to_watch(entry, now.get(path))}
+        notes += _still_unsaved(changes, now)
         return left_alone
 
     def _may_restore(self, path: Path, left_alone: set[Path]) -> bool:

@@ -1,7 +1,7 @@
 """The form in which changed belongings are stored, and how each is put back in its place."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial, reduce
+from functools import reduce
 from typing import Literal, cast
 
 import torch
@@ -51,7 +51,10 @@ class Places:
                 notes.append(f"{name_of(path)} {'is not there' if is_gone else f'could not be restored ({error})'}")
 
     def _loaded(self, path: Path, data: bytes) -> object:
-        return loads(data, on_gradient=partial(self._reached_by_gradients.setdefault, path, True))
+        def on_gradient() -> None:
+            self._reached_by_gradients.setdefault(path, True)
+
+        return loads(data, on_gradient)
 
     def late_notes(self) -> Iterator[str]:
         for path in [path for path, is_news in self._reached_by_gradients.items() if is_news]:

@@ -41,7 +41,7 @@ def dumps(value: object, limit: float = math.inf) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes, on_gradient: Callable[[], object] | None = None) -> object:
+def loads(data: bytes, on_gradient: Callable[[], None] | None = None) -> object:
     """``on_gradient`` hears of a gradient that reaches a tensor whose graph has stayed behind."""
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.on_gradient = on_gradient
@@ -111,7 +111,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    on_gradient: Callable[[], object] | None
+    on_gradient: Callable[[], None] | None
 
     def find_class(self, module: str, name: str) -> object:
         return partial(derived, on_gradient=self.on_gradient) if name == "derived" else _CALLABLES[name]
@@ -131,11 +131,11 @@ def arranged(contiguous: torch.Tensor, order: list[int], requires_grad: bool) ->
     return contiguous.permute([order.index(each) for each in range(len(order))]).detach().requires_grad_(requires_grad)
 
 
-def derived(numbers: torch.Tensor, on_gradient: Callable[[], object] | None = None) -> torch.Tensor:
+def derived(numbers: torch.Tensor, on_gradient: Callable[[], None] | None = None) -> torch.Tensor:
     """With a graph of one step in the place of the one that it had, so that ``backward`` does not refuse it."""
     numbers.requires_grad_()
     if on_gradient is not None:
-        numbers.register_post_accumulate_grad_hook(lambda _: on_gradient())
+        numbers.register_hook(lambda _: on_gradient())
     with torch.enable_grad():
         return numbers.clone()
 

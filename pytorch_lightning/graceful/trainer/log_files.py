@@ -17,9 +17,12 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from ..checkpoints.files import write_whole
+from ..stopping.run import Run
 from .log_base import Log, Mark, subdirectories
+from .patch import Original
 
 if TYPE_CHECKING:
+    from lightning_fabric.loggers.csv_logs import _ExperimentWriter
     from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 _CHECKED_BYTES = 1024
@@ -103,7 +106,7 @@ class CsvLog(_VersionedLog):
         # A new writer would delete the file, and know none of its columns.
         fabric = next(cls for cls in reversed(type(self.logger).__mro__) if cls.__name__ == "CSVLogger")
         with patch.object(sys.modules[fabric.__module__]._ExperimentWriter, "_check_log_dir_exists", lambda _: None):
-            self.logger.experiment.metrics_keys = list(self._read().fieldnames or ())
+            self.logger.experiment.metrics_keys = list(_read(self._path).fieldnames or ())
 
     def rewind(self, mark: Mark) -> None:
         content = self._as_marked(mark)
@@ -122,25 +125,38 @@ class CsvLog(_VersionedLog):
         writer.metrics = cast("list[dict[str, float]]", list(mark["unflushed"]))
 
     def _holds(self, mark: Mark) -> bool:
-        return bool(self._as_marked(mark)) if mark["size"] else not self._read().fieldnames
-
-    def _read(self) -> "csv.DictReader[str]":
-        fs, path = url_to_fs(self._path)
-        content = io.BytesIO(fs.cat_file(path) if fs.exists(path) else b"")
-        # A kill can cut the last character in two.
-        return csv.DictReader(io.TextIOWrapper(content, newline="", errors="surrogateescape"))
+        return bool(self._as_marked(mark)) if mark["size"] else not _read(self._path).fieldnames
 
     def _as_marked(self, mark: Mark) -> bytes | None:
         """A new column makes Lightning rewrite each row, so the marked size holds only with the marked columns."""
-        content = io.BytesIO()
-        text = io.TextIOWrapper(content, newline="", errors="surrogateescape")
-        writer = csv.DictWriter(text, mark["columns"], extrasaction="ignore")
-        writer.writeheader()
-        writer.writerows(self._read())
-        text.flush()
-        marked = content.getvalue()[: mark["size"]]
+        marked = _with_columns(self._path, mark["columns"])[: mark["size"]]
         is_same = len(marked) == mark["size"] and zlib.crc32(marked[-_CHECKED_BYTES:]) == mark["checksum"]
         return marked if is_same else None
+
+
+def _read(file: str) -> "csv.DictReader[str]":
+    fs, path = url_to_fs(file)
+    content = io.BytesIO(fs.cat_file(path) if fs.exists(path) else b"")
+    # A kill can cut the last character in two.
+    return csv.DictReader(io.TextIOWrapper(content, newline="", errors="surrogateescape"))
+
+
+def _with_columns(file: str, columns: list[str]) -> bytes:
+    content = io.BytesIO()
+    text = io.TextIOWrapper(content, newline="", errors="surrogateescape")
+    writer = csv.DictWriter(text, columns, extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(_read(file))
+    text.flush()
+    return content.getvalue()
+
+
+def add_columns(run: Run, in_place: Original, writer: "_ExperimentWriter", fieldnames: list[str]) -> None:
+    """Lightning empties the file first, so a kill at that moment would lose the whole log."""
+    try:
+        write_whole(writer.metrics_file_path, _with_columns(writer.metrics_file_path, fieldnames))
+    except Exception:
+        in_place(writer, fieldnames)
 
 
 def _cell(value: object) -> str:

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from .log_base import Log, Mark
-from .log_files import CsvLog, TensorBoardLog, noting_choice
+from .log_files import CsvLog, TensorBoardLog, add_columns, noting_choice
 from .log_services import MlflowLog, WandbLog
-from .patch import Patch
+from .patch import Patch, during_run
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -20,9 +20,11 @@ _KINDS: dict[str, type[Log]] = {
     "WandbLogger": WandbLog,
 }
 
-LOGGER_PATCHES = tuple(
-    Patch(f".loggers:{name}._get_next_version", "self", noting_choice, is_optional=True)
-    for name in ("CSVLogger", "TensorBoardLogger")
+_CSV_WRITER = "fabric.loggers.csv_logs:_ExperimentWriter"
+LOGGER_PATCHES = (
+    Patch(".loggers:CSVLogger._get_next_version", "self", noting_choice, is_optional=True),
+    Patch(".loggers:TensorBoardLogger._get_next_version", "self", noting_choice, is_optional=True),
+    Patch(f"{_CSV_WRITER}._rewrite_with_new_header", "self fieldnames", during_run(add_columns), is_optional=True),
 )
 
 

@@ -11,6 +11,6 @@ def test_stock_undisturbed_and_resumed_runs_agree(seed):
     assert configuration_trial(seed) == "exact"
 
 
-@pytest.mark.parametrize("seed", [*heavy(0, 40), 1, 2, 3])
+@pytest.mark.parametrize("seed", [*heavy(0, 40, 148), 1, 2, 3])
 def test_several_crashes_in_a_row(seed):
     assert crash_trial(seed) == "exact"

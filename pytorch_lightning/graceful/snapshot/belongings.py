@@ -157,7 +157,8 @@ class Belongings:
         left_alone = self._incomplete_owners(changes, now, notes)
         for path, seen in now.items() if self.is_complete else ():
             original = self._original(path)
-            is_stray = path not in changes and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
+            is_unchanged = path not in changes or changes[path][0] == "unchanged"
+            is_stray = is_unchanged and seen.slot.role != "elsewhere" and path[:-1] not in left_alone
             if is_stray and original.small_value is not MISSING and signature(seen) != original.signature:
                 kept = kept_parts(mutable_parts(seen.slot.value, item_bound(seen.slot)), original.addresses)
                 with suppress(TypeError):  # an item of a tuple

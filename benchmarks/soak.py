@@ -7,6 +7,7 @@ from collections import Counter
 from harness import scratch_directory
 
 from support import random_stops, reruns
+from support.warm_up import warm_up
 
 TRIALS = {
     "sigint": random_stops.ten_workers_trial,
@@ -23,6 +24,7 @@ def main() -> int:
     parser.add_argument("count", type=int)
     parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
+    warm_up()
     outcomes: Counter[str] = Counter()
     for seed in range(options.first_seed, options.first_seed + options.count):
         with scratch_directory():

@@ -10,6 +10,7 @@ from lightning_utilities.core.imports import RequirementCache
 
 import support.preload  # noqa: F401
 from support.jobs import Fork, JobFailed
+from support.warm_up import warm_up
 
 WATCHDOG_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 180))
 # Where stock Lightning hangs, the watchdog's limit is the length of the test.
@@ -18,6 +19,10 @@ STOCK_SECONDS = int(os.environ.get("STOCK_SECONDS", 30))
 
 def pytest_addoption(parser):
     parser.addoption("--stock", action="store_true", help="show that stock Lightning has the symptom of each fault")
+
+
+def pytest_collection_finish():
+    warm_up()
 
 
 def symptom_of(item):

@@ -220,12 +220,17 @@ def test_the_automatic_interval_follows_the_time_of_a_save(seconds, interval):
 
     now = [0]
     autosave.time = type("Clock", (), {"monotonic": lambda: now[0]})
+
+    def save():
+        saves.append(now[0])
+        now[0] += seconds
+
     for broadcast in (None, lambda batches: batches):
-        schedule, began = autosave.Schedule("auto", broadcast), now[0]
-        schedule.note_save(seconds)
-        while not schedule.is_due():
+        schedule, saves = autosave.Schedule("auto", broadcast), []
+        while len(saves) < 2:
             now[0] += 1
-        assert interval <= now[0] - began <= interval + 1
+            schedule.save_if_due(save)
+        assert interval <= round(saves[1] - saves[0] - seconds) <= interval + 1
 
 
 def test_a_script_that_lists_the_default_directory_after_a_crash_finds_only_checkpoints():

@@ -16,14 +16,20 @@ class Schedule:
         self._interval, self._broadcast = interval, broadcast
         self._asked_at = time.monotonic()
         self._granted = self._left = 1
-        self.note_save(0)
+        self._note_save(0)
 
-    def note_save(self, seconds: float) -> None:
+    def save_if_due(self, save: Callable[[], None]) -> None:
+        if self._is_due():
+            began = time.monotonic()
+            save()
+            self._note_save(time.monotonic() - began)
+
+    def _note_save(self, seconds: float) -> None:
         automatic = max(_SHORTEST_AUTOMATIC_INTERVAL, seconds / _SHARE_OF_THE_RUN)
         self._asked_at = time.monotonic()
         self._due_at = self._asked_at + (automatic if self._interval == "auto" else self._interval)
 
-    def is_due(self) -> bool:
+    def _is_due(self) -> bool:
         if self._broadcast is None:
             return time.monotonic() >= self._due_at
         self._left -= 1

@@ -22,7 +22,6 @@ from ..trainer.fit_parts import is_time_up
 from ..trainer.loggers import mark_logs
 from ..trainer.resume_files import TrainerFiles, requeue_signal
 from . import markers, slurm
-from .autosave import Schedule
 from .catalog import OUR_NAME, free_path, is_same_place
 from .identity import Identity, identify
 
@@ -47,9 +46,8 @@ class RunKeeper:
         self._id, self._serial = uuid.uuid4().hex[:12], 0
         self._seed = os.environ.get("PL_GLOBAL_SEED")
         self._our_files: list[str] = []
-        self._marked: set[str] = set()
+        self._marked: str | None = None
         self._predecessor: str | None = None
-        self._autosave: Schedule | None = None
         self._has_warned_of_autosave = False
         self._submitit_signal = slurm.submitit_signal()
         if self._submitit_signal is not None:
@@ -159,14 +157,8 @@ class RunKeeper:
             with suppress(OSError):
                 self._trainer.strategy.remove_checkpoint(each)
 
-    def start_autosave(self) -> Schedule | None:
-        trainer, interval = self._trainer, self.run.settings.autosave
-        if interval is not None and not self.run.host.is_dev_run:
-            self._autosave = Schedule(interval, trainer.strategy.broadcast if trainer.world_size > 1 else None)
-        return self._autosave
-
     def autosave(self) -> None:
-        began, path, failure = time.monotonic(), None, None
+        path, failure = None, None
         try:
             path = self._save("autosave", is_ending=False)
         except Exception as error:
@@ -176,8 +168,6 @@ class RunKeeper:
         elif failure is not None and not self._has_warned_of_autosave:
             self._has_warned_of_autosave = True
             warnings.warn(f"An autosave failed ({type(failure).__name__}: {failure}). Training goes on.", stacklevel=1)
-        assert self._autosave is not None
-        self._autosave.note_save(time.monotonic() - began)
         self.run.note_progress()
 
     # Any checkpoint
@@ -222,8 +212,8 @@ class RunKeeper:
         )
 
     def _mark_unfinished(self, directory: str | None) -> None:
-        if self._trainer.is_global_zero and directory is not None and not self._marked:
-            self._marked.add(directory)
+        if self._trainer.is_global_zero and directory is not None and self._marked is None:
+            self._marked = directory
             with suppress(Exception):  # the save that follows has the better error
                 markers.mark_unfinished(directory, self._id)
                 if self._predecessor is not None and not markers.is_alive(directory, self._predecessor):
@@ -237,9 +227,9 @@ class RunKeeper:
                     self._trainer.strategy.remove_checkpoint(path)
                 else:
                     markers.mark_passed(path)
-        for directory in self._marked:
+        if self._marked is not None:
             with suppress(OSError):
-                markers.mark_finished(directory, self._id)
+                markers.mark_finished(self._marked, self._id)
 
     def let_go(self) -> None:
         markers.release(self._id)

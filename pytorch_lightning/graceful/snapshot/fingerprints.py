@@ -51,8 +51,10 @@ class Checks:
 
     def add_indices(self, indices: object) -> None:
         if type(indices) is list and indices and type(indices[0]) is type(indices[-1]) is int:
-            with suppress(TypeError):
+            try:  # every step pays for this, and `suppress` is three more calls
                 return self._append(hash((self._recent[-1], *indices)))
+            except TypeError:
+                pass
         return self.add(indices)
 
     def _append(self, checksum: int) -> None:

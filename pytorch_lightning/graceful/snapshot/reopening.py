@@ -37,7 +37,7 @@ class Reopening:
             self._notes.append(flaw)
         if self._saved["is_exhausted"]:  # a sampler may draw as it ends, and must not do so later
             with suppress(StopIteration):
-                opened.hold([*opened.held, opened.fetch()])
+                opened.hold([opened.fetch()])
         return opened
 
     def _new_pass(self, workers: Workers, skip: int = 0) -> Pass:

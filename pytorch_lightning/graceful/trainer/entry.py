@@ -63,6 +63,9 @@ class _Call:
         run = Run(self.trainer, self.lightning, settings, () if SAFE_STOPS in off else self.signals())
         watchdog = Watchdog(run)
         if not run.host.is_single_process:
+            from .rank_patches import agree_at_every_step
+
+            agree_at_every_step(self.lightning)
             run.peers = Group(run, watchdog, news)
         if settings.has_deadline:
             count_actions_of(type(run.host.profiler))

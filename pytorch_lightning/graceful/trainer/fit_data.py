@@ -154,14 +154,13 @@ class Data:
     def end_epoch(self, is_cut_short: bool) -> Iterator[str]:
         """A loader's own state can go on acting after the pass that it was for."""
         length, before = self._fit_loop.epoch_loop.batch_progress.current.ready, self._epoch_length
+        is_checked, self._epochs_to_check = self._epochs_to_check > 0, max(0, self._epochs_to_check - 1)
         if is_cut_short or length == self._epoch_length:
-            self._epochs_to_check = max(0, self._epochs_to_check - 1)
             return
         self._epoch_length = length
-        if self._epochs_to_check and before is not None and length < min(before, self._fit_loop.max_batches):
+        if is_checked and before is not None and length < min(before, self._fit_loop.max_batches):
             self._epochs_to_check = 0
             yield f"epoch {self._trainer.current_epoch} had {length} batches, where an earlier one had {before}"
-        self._epochs_to_check = max(0, self._epochs_to_check - 1)
 
     # Saving
 

@@ -1,6 +1,7 @@
 """The layer "ranks": where a rank joins the others, and the further places at which they agree."""
 
 from collections.abc import Callable
+from functools import cache
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
 
@@ -10,6 +11,7 @@ from ..ranks.spawned import start_process
 from ..stopping.peers import Point
 from ..stopping.run import Run, current_run
 from ..torch_internals.collectives import RELIED_ON
+from .namespace import Namespace
 from .patch import EPOCH, EVALUATION, FIT, PREDICTION, Original, Patch, during_run
 
 
@@ -48,6 +50,16 @@ def _reads_should_stop(original: Original) -> Original:
     return agree_first
 
 
+_AT_EVERY_STEP = tuple(Patch(f"{EPOCH}.{name}", "self", _reads_should_stop) for name in ("on_advance_end", "done"))
+
+
+@cache
+def agree_at_every_step(lightning: Namespace) -> None:
+    """Applied by the first run on ranks, so that a single process does not pay for it."""
+    for patch in _AT_EVERY_STEP:
+        patch.apply(lightning)
+
+
 _LAUNCHERS = ".strategies.launchers"
 
 PATCHES = (
@@ -57,8 +69,7 @@ PATCHES = (
     Patch(f"{EPOCH}._broadcast_sigterm_tensor", "self", during_run(_skip), is_optional=True),
     Patch(f"{EVALUATION}.on_run_end", "self", during_run(_end_evaluation)),
     Patch(f"{PREDICTION}.on_run_end", "self", during_run(_end_evaluation)),
-    Patch(f"{EPOCH}.on_advance_end", "self", _reads_should_stop),
-    Patch(f"{EPOCH}.done", "self", _reads_should_stop),
+    *(patch._replace(wrap=None) for patch in _AT_EVERY_STEP),
     Patch(f"{FIT}.done", "self", _reads_should_stop),
     Patch(f"{_LAUNCHERS}:_MultiProcessingLauncher.launch", "self function ._already_fit ._start_method"),
     *(Patch(target, parameters) for target, parameters in RELIED_ON.items()),

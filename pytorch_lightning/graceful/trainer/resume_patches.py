@@ -11,7 +11,7 @@ from ..stopping.run import Keeper, Run, current_run
 from ..torch_internals.loader_iterators import LoaderIterator
 from ..torch_internals.workers import is_loader_worker
 from .loggers import LOGGER_PATCHES
-from .patch import Patch
+from .patch import EPOCH, EVALUATION, FIT, Patch
 from .resume_steering import Steering
 
 if TYPE_CHECKING:
@@ -118,12 +118,15 @@ def _advance(
     """Every training step pays for this one, so it does without the general wrapper."""
 
     def advance(loop: "_TrainingEpochLoop", data_fetcher: "_DataFetcher") -> None:
-        steering = _steering()
-        if steering is not None and steering.watches_batches:
+        run = current_run()
+        if run is None or not isinstance(steering := run.keeper, Steering):
+            return original(loop, data_fetcher)
+        if steering.watches_batches:
             steering.before_batch(loop)
         original(loop, data_fetcher)
-        if steering is not None and loop.trainer.should_stop:
+        if loop.trainer.should_stop:
             steering.after_batch()
+        return None
 
     return advance
 
@@ -191,9 +194,6 @@ def _just(method: Callable[[Steering, Callable[[], R]], R]) -> Callable[[Callabl
 
 
 _TRAINER = ".trainer.trainer:Trainer"
-_FIT = ".loops.fit_loop:_FitLoop"
-_EPOCH = ".loops.training_epoch_loop:_TrainingEpochLoop"
-_EVALUATION = ".loops.evaluation_loop:_EvaluationLoop"
 _CONNECTOR = ".trainer.connectors.checkpoint_connector:_CheckpointConnector"
 _CHECKPOINTER = ".callbacks:ModelCheckpoint"
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
@@ -206,17 +206,17 @@ PATCHES = (
     Patch(f"{_CONNECTOR}.resume_start", "self checkpoint_path", _resume_start),
     # The loops
     Patch(f"{_TRAINER}._run_sanity_check", "self", _steered(_sanity_check)),
-    Patch(f"{_FIT}.run", "self", _just(Steering.run_fit_loop)),
-    Patch(f"{_FIT}.done", "self", _just(Steering.is_fit_done)),
-    Patch(f"{_FIT}.on_run_start", "self", _just(Steering.start_training)),
-    Patch(f"{_FIT}.on_advance_start", "self", _just(Steering.start_epoch)),
-    Patch(f"{_FIT}.on_advance_end", "self", _just(Steering.end_epoch)),
-    Patch(f"{_EPOCH}.on_run_start", "self data_fetcher", _steered(_start_loaders)),
-    Patch(f"{_EPOCH}.advance", "self data_fetcher", _advance),
-    Patch(f"{_EVALUATION}.run", "self", _just(Steering.run_evaluation)),
+    Patch(f"{FIT}.run", "self", _just(Steering.run_fit_loop)),
+    Patch(f"{FIT}.done", "self", _just(Steering.is_fit_done)),
+    Patch(f"{FIT}.on_run_start", "self", _just(Steering.start_training)),
+    Patch(f"{FIT}.on_advance_start", "self", _just(Steering.start_epoch)),
+    Patch(f"{FIT}.on_advance_end", "self", _just(Steering.end_epoch)),
+    Patch(f"{EPOCH}.on_run_start", "self data_fetcher", _steered(_start_loaders)),
+    Patch(f"{EPOCH}.advance", "self data_fetcher", _advance),
+    Patch(f"{EVALUATION}.run", "self", _just(Steering.run_evaluation)),
     # The loaders
-    Patch(f"{_FIT}.setup_data", "self", _steered(_set_up_data)),
-    Patch(f"{_EVALUATION}.setup_data", "self", _steered(_set_up_data)),
+    Patch(f"{FIT}.setup_data", "self", _steered(_set_up_data)),
+    Patch(f"{EVALUATION}.setup_data", "self", _steered(_set_up_data)),
     Patch(".utilities.combined_loader:CombinedLoader.__iter__", "self", _steered(_iterate)),
     Patch(".utilities.combined_loader:CombinedLoader._state_dicts", "self", _steered(_ask_for_states)),
     Patch(f"{_ITERATOR}.__init__", "self loader", _steered(_build_iterator)),
@@ -230,8 +230,8 @@ PATCHES = (
     *LOGGER_PATCHES,
     # Called, and not patched
     Patch(f"{_CONNECTOR}.hpc_save_path", "folderpath"),
-    Patch(f"{_EPOCH}.on_advance_end", "self data_fetcher"),
-    Patch(f"{_EVALUATION}._on_evaluation_end", "self"),
+    Patch(f"{EPOCH}.on_advance_end", "self data_fetcher"),
+    Patch(f"{EVALUATION}._on_evaluation_end", "self"),
     Patch(f"{_CHECKPOINTER}._save_last_checkpoint", "self trainer monitor_candidates"),
     Patch(f"{_CHECKPOINTER}._ModelCheckpoint__resolve_ckpt_dir", "self trainer"),
     Patch(".trainer.connectors.logger_connector.result:_ResultMetric", "metadata is_tensor"),

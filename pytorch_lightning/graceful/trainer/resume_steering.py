@@ -124,7 +124,9 @@ class Steering:
                 self._resume = None
         # Until a batch is done, Lightning may still be finding its way from a checkpoint that it resumes by itself.
         keeper.batches_at_start = -1 if self._resume is not None else self.follower.batches
-        self._autosave = keeper.start_autosave()
+        if (interval := self._run.settings.autosave) is not None and not self._run.host.is_dev_run:
+            broadcast = self._trainer.strategy.broadcast if self._trainer.world_size > 1 else None
+            self._autosave = Schedule(interval, broadcast)
         self.watches_batches = self._autosave is not None
         try:
             original()
@@ -191,8 +193,8 @@ class Steering:
                 self._warn_late(self.follower.parts.belongings.late_notes, self.data.late_notes)
         self._warn_of_lost_gradients()
         is_between_steps = loop.batch_progress.current.ready % self._trainer.accumulate_grad_batches == 0
-        if self._autosave is not None and is_between_steps and self.keeper.has_progress and self._autosave.is_due():
-            self.keeper.autosave()
+        if self._autosave is not None and is_between_steps and self.keeper.has_progress:
+            self._autosave.save_if_due(self.keeper.autosave)
 
     def _warn_of_lost_gradients(self) -> None:
         parts = self.follower.parts

@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from decimal import Decimal
 from functools import partial
+from queue import Queue
 
 import numpy as np
 import pytest
@@ -23,6 +24,12 @@ class Helper:
 
     def __init__(self, **attributes):
         vars(self).update(attributes)
+
+
+class Extension(Exception):
+    """Keeps its arguments where an extension type keeps its arrays: in no attribute that can be listed."""
+
+    __module__ = "fsspec"
 
 
 class Phase(enum.Enum):
@@ -71,6 +78,11 @@ CHANGES = {
     "thing.total": (lambda: Helper(total=0), lambda self: setattr(self, "thing", Helper(total=self.thing.total + 1))),
     "thing[99].row": (lambda: [Helper(row=np.zeros(2)) for _ in range(100)], lambda self: add(self.thing[99], "row")),
     "thing.count in a closure": (counter, lambda self: self.thing()),
+    "thing.queue": (Queue, lambda self: self.thing.put(1)),
+    "thing in an extension type": (
+        lambda: Extension(np.zeros(2)),
+        lambda self: self.thing.args[0].fill(self.global_step),
+    ),
     "thing as an enum": (lambda: Phase.EARLY, once(lambda self: setattr(self, "thing", Phase.LATE))),
     "thing as a decimal": (Decimal, lambda self: add(self, "thing")),
     "thing as bytes": (bytearray, lambda self: self.thing.append(1)),

@@ -13,6 +13,8 @@ from .in_place import Addresses, addresses
 from .values import CONTAINERS, derived, is_dense, is_derived, is_trained
 from .walk import MISSING, Slot, is_plain
 
+MAX_ATTRIBUTE_BYTES = 16_000_000
+MAX_DATA_BYTES = 1_000_000
 NUMBERS = (int, float)
 _MAX_COPIED_ITEMS = 200_000
 _MAX_COPIED_BYTES = 1_000_000
@@ -53,7 +55,13 @@ def signature(seen: Seen) -> object:
         return "nan" if value != value else value
     if type(value) is str and seen.slot.role != "helper":  # a library's text may be a secret
         return value[:256]
-    return (fingerprints.of_attribute(value), seen.version) if is_plain(value) else fingerprints.of_attribute(value)
+    return (checksum(seen), seen.version) if is_plain(value) else checksum(seen)
+
+
+def checksum(seen: Seen) -> int:
+    """What is small enough to be stored is read whole."""
+    is_small = seen.slot.is_data or seen.slot.role == "helper"
+    return fingerprints.of_attribute(seen.value, MAX_DATA_BYTES if is_small else MAX_ATTRIBUTE_BYTES)
 
 
 def is_flag(value: object) -> bool:

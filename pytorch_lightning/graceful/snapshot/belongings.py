@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 from torch.utils.data import Dataset, Sampler
 
 from ..torch_internals.objects import version_of
-from . import clocks, fingerprints, generators, stamps
-from .attribute_values import NUMBERS, Original, Seen, copied, original_of, signature
+from . import clocks, generators, stamps
+from .attribute_values import NUMBERS, Original, Seen, checksum, copied, original_of, signature
 from .changes import RESTORED, Changes, Entry, Places
 from .entries import Entries
 from .in_place import addresses, item_bound, kept_parts, mutable_parts
@@ -234,7 +234,7 @@ def _is_to_watch(entry: Entry, seen: Seen | None) -> bool:
         expected, is_own = cast("tuple[object, bool]", detail)
         return is_own and _differs(seen, expected)
     if kind == "unchanged":
-        return seen is not None and fingerprints.of_attribute(seen.value) != detail
+        return seen is not None and checksum(seen) != detail
     return kind == "clock" or (kind == "flag" and _differs(seen, detail))
 
 

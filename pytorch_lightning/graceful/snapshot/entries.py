@@ -14,13 +14,12 @@ import torch
 
 from ..torch_internals.objects import is_set_before_forward, module_entries
 from . import aliases, generators
-from .attribute_values import NUMBERS, Original, Seen, is_flag, length_of, signature
+from .attribute_values import MAX_DATA_BYTES, NUMBERS, Original, Seen, is_flag, length_of, signature
 from .changes import Changes, Entry
 from .in_place import item_bound, kept_parts, mutable_parts
 from .values import CONTAINERS, Unstorable, dumps, is_derived, is_trained
 from .walk import MAX_PARTS, MISSING, Path, Slot, attributes_of, is_inside, is_plain, type_is
 
-MAX_DATA_BYTES = 1_000_000
 # More than fit into the bytes that one attribute may take.
 _ALL_ITEMS = 1_000_000
 

@@ -28,8 +28,9 @@ def of_batch(batch: object, earlier: int = 0) -> int:
     return _Sampler(numbers=64, items=16, is_batch=True).checksum(batch, earlier)
 
 
-def of_attribute(value: object) -> int:
-    return _Sampler(numbers=2**16, items=2**10, is_batch=False).checksum(value, 0)
+def of_attribute(value: object, whole_bytes: int = 0) -> int:
+    """An array does not count its changes as a tensor does, so up to ``whole_bytes`` of arrays are read whole."""
+    return _Sampler(numbers=2**16, items=2**10, is_batch=False, whole_bytes=whole_bytes).checksum(value, 0)
 
 
 class Checks:
@@ -76,8 +77,9 @@ class Checks:
 class _Sampler:
     """Reads evenly spaced ``numbers`` of each array, and ``items`` of each container. Other objects count by type."""
 
-    def __init__(self, numbers: int, items: int, is_batch: bool) -> None:
+    def __init__(self, numbers: int, items: int, is_batch: bool, whole_bytes: int = 0) -> None:
         self._numbers, self._items, self._is_batch = numbers, items, is_batch
+        self._whole_bytes_left = whole_bytes
         self._values_left = 4 * items
         self._numbers_left = 16 * numbers
 
@@ -118,8 +120,8 @@ class _Sampler:
             yield str(value.shape)
             if value.dtype.hasobject:
                 return
-            if not self._is_batch and value.size <= self._numbers_left:  # an array does not count its changes
-                self._numbers_left -= value.size
+            if value.nbytes <= self._whole_bytes_left:
+                self._whole_bytes_left -= value.nbytes
                 yield value.tobytes()
             else:
                 yield np.asarray(value).flat[:: self._places(value.size).step].tobytes()

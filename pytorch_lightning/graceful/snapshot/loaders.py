@@ -7,9 +7,9 @@ from typing import Literal, TypedDict, cast
 
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import LoaderIterator
+from .attribute_values import MAX_DATA_BYTES
 from .belongings import Belongings, View
 from .changes import Changes
-from .entries import MAX_DATA_BYTES
 from .own_states import OwnStates
 from .part import Saving
 from .passes import NEW_WORKERS, WORKERS_LOST, Kind, Pass, PassState, Source, Stateful, Workers, kind_of, own_state_of

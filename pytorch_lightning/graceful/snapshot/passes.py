@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import LoaderIterator
+from .attribute_values import MAX_DATA_BYTES
 from .belongings import Belongings, View, global_entries
 from .changes import Changes
-from .entries import MAX_DATA_BYTES
 from .fingerprints import Checks
 from .own_states import OwnStates
 from .part import Saving

@@ -1,5 +1,6 @@
 """One bounded walk over what the objects of a run refer to. It reads attributes, and calls none of their code."""
 
+import gc
 import sys
 import sysconfig
 from argparse import Namespace
@@ -9,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice, takewhile
+from queue import Queue
 from types import FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Literal, NamedTuple, TypeGuard, TypeVar, cast
 
@@ -25,7 +27,7 @@ MAX_DEPTH = 10
 MAX_PARTS = 256
 MAX_GENERATORS = 128
 _PROBED_PARTS = 4
-_CLASS = "__class__"
+_CLASS, _NATIVE = "__class__", "__native__"
 
 
 class _Missing(Enum):
@@ -104,7 +106,8 @@ def walk(roots: Mapping[str, object], scope: Scope) -> Found:
             packages.setdefault(_package(type(owner)), role)
         internals = scope.internals(owner)
         is_apart = role in ("own", "library") and type_is(owner, torch.nn.Module) and not scope.has_weights(owner)
-        for key, value, is_saved in _entries(owner, parent.path, found, is_apart):
+        native = _native_entries(owner) if role == "helper" and not issubclass(type(owner), _HOLDERS) else ()
+        for key, value, is_saved in chain(_entries(owner, parent.path, found, is_apart), native):
             if key in internals or (scope.skips_shared and type(value) is torch.Tensor and value.is_shared()):
                 continue
             slot = Slot((*parent.path, key), owner, value, "elsewhere" if is_saved else role, is_data)
@@ -177,7 +180,8 @@ def _is_worth_entering(value: object) -> bool:
 def _has_parts(kind: type) -> bool:
     if issubclass(kind, (*SCALARS, torch.Tensor, np.ndarray, np.generic, type, ModuleType, Enum)):
         return False
-    return issubclass(kind, _HOLDERS) or kind.__module__ == "__main__" or _package(kind) not in sys.stdlib_module_names
+    is_standard = kind.__module__ != "__main__" and _package(kind) in sys.stdlib_module_names
+    return issubclass(kind, (*_HOLDERS, Queue)) or not is_standard
 
 
 def is_plain(value: object, depth: int = 4) -> bool:
@@ -210,6 +214,15 @@ def _entries(owner: object, path: Path, found: Found, is_apart: bool) -> Iterato
         MODULE_INTERNALS if issubclass(kind, torch.nn.Module) else LOADER_INTERNALS * issubclass(kind, DataLoader)
     )
     yield from ((key, value, False) for key, value in list(attributes_of(owner).items()) if key not in internals)
+
+
+def _native_entries(owner: object) -> Iterator[tuple[Key, object, bool]]:
+    """The arrays of an extension type, such as the columns of a data frame, are in no attribute that can be listed."""
+    # The collector names a Python object's attributes first, then its class, and then what its native base holds.
+    held = list(takewhile(lambda each: each is not type(owner), reversed(gc.get_referents(owner))))[:MAX_PARTS]
+    for number, part in enumerate(held):
+        if type(part) in (np.ndarray, tuple):
+            yield f"{_NATIVE}{number}", part, False
 
 
 def _items(container: object) -> Iterator[tuple[Key, object]]:
@@ -270,6 +283,8 @@ def child(owner: object, key: Key) -> object:
         return value
     if key == _CLASS:
         return type(owner)
+    if str(key).startswith(_NATIVE):
+        return next((part for name, part, _ in _native_entries(owner) if name == key), MISSING)
     if isinstance(key, int):
         return owner[key] if isinstance(owner, list | tuple | deque) and key < len(owner) else MISSING
     value = attributes_of(owner).get(key, MISSING)
@@ -300,4 +315,5 @@ def is_inside(path: Path, others: Collection[Path]) -> bool:
 
 
 def name_of(path: Path) -> str:
-    return str(path[0]) + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path[1:])
+    keys = takewhile(lambda key: not str(key).startswith(_NATIVE), path[1:])
+    return str(path[0]) + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)

@@ -22,10 +22,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..torch_internals import loader_iterators
 from ..torch_internals.loader_iterators import Inbox, LoaderIterator, Message
 from ..torch_internals.workers import wrap_worker_init
-from .attribute_values import Original
+from .attribute_values import MAX_DATA_BYTES, Original
 from .belongings import Belongings, global_entries
 from .changes import Changes, Entry
-from .entries import MAX_DATA_BYTES
 from .own_states import OwnStates
 from .walk import Path, Scope
 

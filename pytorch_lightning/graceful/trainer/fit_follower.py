@@ -8,6 +8,7 @@ from typing import cast
 import torch
 
 from ..snapshot import stored
+from ..snapshot.attribute_values import MAX_ATTRIBUTE_BYTES
 from ..snapshot.belongings import View
 from ..snapshot.generators import undisturbed
 from ..snapshot.part import Place, Saving, noting_errors
@@ -16,7 +17,6 @@ from ..snapshot.snapshot import Bookmark, Snapshot
 from ..stopping.run import Run
 from .fit_parts import Parts
 
-MAX_ATTRIBUTE_BYTES = 16_000_000
 _ORDINARY_BYTES = 950_000
 
 

@@ -82,7 +82,6 @@ class _Ending:
 class _RankMain:
     perform: Callable[..., object]
     trainer: "Trainer"
-    signals: Collection[int]
     news: News
     directory: Path
 
@@ -103,8 +102,6 @@ class _RankMain:
                 raise
             return None
         finally:
-            for signum in self.signals:  # all that is left to do is to hand the results over
-                signal.signal(signum, signal.SIG_IGN)
             ending.report = last_report(self.trainer)
             staged = self.directory / f"{self.trainer.local_rank}.partial"
             staged.write_bytes(pickle.dumps(ending))
@@ -144,7 +141,7 @@ class Launcher:
         trainer, forget_fit = self._host.trainer, self._host.prepare_second_fit()
         policy = "raise" if current_run() else self._settings.on_interrupt
         with interrupt_policy(policy), tempfile.TemporaryDirectory() as directory:
-            main, result = _RankMain(perform, trainer, self._listener.signals, self._news, Path(directory)), None
+            main, result = _RankMain(perform, trainer, self._news, Path(directory)), None
             crash: Exception | None = None
             try:
                 result = self._spawn(main, *args, **kwargs)

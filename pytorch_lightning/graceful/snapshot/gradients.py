@@ -103,10 +103,8 @@ class _ManualSteps:
             inner.register_step_post_hook(torch.compiler.disable(self._note))
 
     def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        now, (_period, before) = (
-            self._loop.total_batch_idx,
-            self._periods_and_batches.get(id(optimizer), (0, self._began)),
-        )
+        now = self._loop.total_batch_idx
+        _period, before = self._periods_and_batches.get(id(optimizer), (0, self._began))
         self._periods_and_batches[id(optimizer)] = now - before, now
         gradients = (each.grad for each in _parameters_of(optimizer) if each.grad is not None)
         self._spent[id(optimizer)] = {id(each): (weakref.ref(each), objects.changes_to(each)) for each in gradients}

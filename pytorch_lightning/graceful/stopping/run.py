@@ -71,7 +71,6 @@ class Run:
         self.progress = 0
         self.has_entered_loops = False
         self.has_stopped_safely = False
-        self.was_fetch_cut = False
         self.is_tuning = False
         self._batch_began = time.perf_counter()
 
@@ -164,7 +163,6 @@ class Run:
             self.listener.read()
         if request.signal is not None:
             request.note_cause(error)
-            self.was_fetch_cut = True
             if self.peers.have_all_lost_their_batch(error):
                 self.stop_safely()
             raise request.take_exception()

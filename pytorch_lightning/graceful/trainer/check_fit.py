@@ -17,9 +17,10 @@ from .. import configure, last_report
 from ..check.checksum import checksum
 from ..check.life import Ending, Life, Step
 from ..check.silent_logger import SilentLogger
+from .host import callbacks_in
 
 if TYPE_CHECKING:
-    from pytorch_lightning import Callback, LightningModule, Trainer
+    from pytorch_lightning import LightningModule, Trainer
 
 EPOCHS = 3
 TRAINING_BATCHES = 10
@@ -62,7 +63,7 @@ def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., N
     def checked_fit(trainer: Trainer, *args: object, **kwargs: object) -> None:
         life = Life.current()
         configure(checkpoint=True, auto_resume=False, autosave="off")
-        if any(getattr(callback, "_early_exit", False) for callback in _callbacks(trainer)):
+        if any(getattr(callback, "_early_exit", False) for callback in callbacks_in(trainer)):
             return fit(trainer, *args, **kwargs)  # the Tuner's search, not yet the training
         try:
             call = inspect.signature(fit).bind(trainer, *args, **kwargs)
@@ -83,10 +84,6 @@ def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., N
         _leave(0)
 
     return checked_fit
-
-
-def _callbacks(trainer: Trainer) -> list[Callback]:
-    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
 def _leave(status: int) -> NoReturn:
@@ -111,9 +108,9 @@ def _prepare(lightning: ModuleType, trainer: Trainer) -> None:
     # It has no state that a resume could restore, and a spawned rank can unpickle it.
     probe = lightning.Callback()
     probe.on_train_batch_end, probe.on_train_epoch_end = _after_batch, _after_epoch
-    _callbacks(trainer).append(probe)
+    callbacks_in(trainer).append(probe)
     if not trainer.checkpoint_callbacks:
-        _callbacks(trainer).append(lightning.callbacks.ModelCheckpoint(save_top_k=0))
+        callbacks_in(trainer).append(lightning.callbacks.ModelCheckpoint(save_top_k=0))
 
 
 def _at_most(limit: float, batches: int) -> int:

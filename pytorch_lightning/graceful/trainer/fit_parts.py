@@ -14,6 +14,7 @@ from ..stopping.run import Run
 from .fit_data import Data
 from .fit_logged import LoggedValues
 from .fit_scopes import model_roots, model_scope
+from .host import callbacks_in
 from .namespace import Namespace
 
 if TYPE_CHECKING:
@@ -59,8 +60,7 @@ def counters_of(trainer: "Trainer") -> "dict[str, _BaseProgress]":
 
 
 def timers(trainer: "Trainer", lightning: Namespace) -> "list[Timer]":
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return [each for each in callbacks if isinstance(each, lightning.pl.callbacks.Timer)]
+    return [each for each in callbacks_in(trainer) if isinstance(each, lightning.pl.callbacks.Timer)]
 
 
 def is_time_up(trainer: "Trainer", lightning: Namespace) -> bool:
@@ -97,7 +97,7 @@ class Loops:
         )
 
         def finish(saving: Saving) -> LoopsState:
-            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for callback in callbacks_in(trainer):
                 if isinstance(callback, self._lightning.pl.callbacks.ModelPruning) and callback._make_pruning_permanent:
                     saving.notes.append("ModelPruning saves its masks as permanent")
             return state

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from ..snapshot.generators import undisturbed
 from ..snapshot.walk import Role, Scope, is_users
 from ..torch_internals.objects import OPTIMIZER_INTERNALS
+from .host import callbacks_in
 from .namespace import Namespace
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def model_roots(trainer: "Trainer") -> dict[str, object]:
     roots: dict[str, object] = {"model": trainer.lightning_module, "trainer": options}
     datamodule = getattr(trainer, "datamodule", None)
     optimizers = [each for each in trainer.optimizers if is_users(type(each))]
-    for each in [datamodule] * (datamodule is not None) + trainer.callbacks + optimizers:  # type: ignore[attr-defined]
+    for each in [datamodule] * (datamodule is not None) + [*callbacks_in(trainer), *optimizers]:
         name = type(each).__name__
         roots[name if name not in roots else f"{name}#{sum(other.startswith(name) for other in roots) + 1}"] = each
     return roots

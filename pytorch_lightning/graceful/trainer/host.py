@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def callbacks_in(trainer: "Trainer") -> list["Callback"]:
+    """The Trainer's own list, which Lightning does not declare."""
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
 class Host:
     def __init__(self, trainer: "Trainer", lightning: Namespace) -> None:
         self.trainer = trainer
@@ -25,7 +30,7 @@ class Host:
 
     @property
     def callbacks(self) -> list["Callback"]:
-        return list(self.trainer.callbacks)  # type: ignore[attr-defined]
+        return list(callbacks_in(self.trainer))
 
     @property
     def profiler(self) -> "Profiler":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import torch.distributed as dist
 
 from ..checkpoints.catalog import OUR_NAME, REQUEUE_NAME, Shelf
+from .host import callbacks_in
 from .loggers import version_directories
 from .namespace import Namespace
 
@@ -130,7 +131,7 @@ class TrainerFiles:
 
     def _config_savers(self) -> "list[SaveConfigCallback]":
         """By name, since the module needs jsonargparse."""
-        callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = callbacks_in(self._trainer)
         return [each for each in callbacks if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__)]
 
     @property

@@ -12,6 +12,7 @@ import torch
 
 from ..checkpoints.catalog import is_same_place
 from ..stopping.shadowing import shadowed
+from .host import callbacks_in
 from .namespace import Namespace
 
 if TYPE_CHECKING:
@@ -33,11 +34,10 @@ class OwedHooks:
             key: deepcopy(states[key]) for key in keys if isinstance(states, dict) and key in states
         }
 
-    def _callbacks(self) -> "list[Callback]":
-        return list(self._trainer.callbacks)  # type: ignore[attr-defined]
-
     def _starters(self) -> "list[Callback]":
-        callbacks = (each for each in self._callbacks() if not isinstance(each, self._pl.callbacks.ProgressBar))
+        callbacks = (
+            each for each in callbacks_in(self._trainer) if not isinstance(each, self._pl.callbacks.ProgressBar)
+        )
         return [each for each in callbacks if _overrides(each, self._pl.Callback, "on_train_epoch_start")]
 
     def start_epoch_again(self) -> None:
@@ -62,7 +62,7 @@ class OwedHooks:
     @contextmanager
     def only_after(self, saver: str | None, hook: str, notes: list[str]) -> Iterator[None]:
         """Silences the receivers of ``hook`` that came before the save, or all if nobody knows who saved."""
-        pl, module, callbacks = self._pl, self._trainer.lightning_module, self._callbacks()
+        pl, module, callbacks = self._pl, self._trainer.lightning_module, callbacks_in(self._trainer)
         receivers: list[object] = [*callbacks, module]
         if hook == "on_train_epoch_end":
             watching = [

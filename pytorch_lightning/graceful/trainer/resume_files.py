@@ -131,7 +131,7 @@ class TrainerFiles:
 
     def _config_savers(self) -> "list[SaveConfigCallback]":
         """By name, since the module needs jsonargparse."""
-        callbacks = callbacks_in(self._trainer)
+        callbacks = cast("list[SaveConfigCallback]", callbacks_in(self._trainer))
         return [each for each in callbacks if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__)]
 
     @property

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import warnings
+from collections import Counter
 
 import pytest
 from lightning_utilities.core.imports import RequirementCache
@@ -32,7 +33,15 @@ def symptom_of(item):
     return None
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    cases = Counter()
+    for item in items:  # before pytest selects by marks
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("heavy"):
+            if cases[item.function] % sampled.kwargs["every"]:
+                item.add_marker("heavy")
+            cases[item.function] += 1
+    yield
     if config.getoption("stock"):  # the first case of each test
         items[:] = {item.function: item for item in reversed(items) if symptom_of(item)}.values()
 

@@ -65,6 +65,7 @@ def test_an_exact_script_is_stopped_inside_an_epoch_and_at_its_end():
         ({"enable_checkpointing": False, "max_epochs": 1}, "a real stop saves nothing"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_the_stops_fit_the_run(options, summary):
     status, said = check(**options)
     assert status == 0 and summary in said, said

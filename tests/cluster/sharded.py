@@ -138,7 +138,7 @@ def _rank(plan, directory):
         warnings.simplefilter("always")
         try:
             loaders = DataLoader(rows, 4, shuffle=True), DataLoader(rows, 4)
-            trainer.fit(Model(plan, lambda loss: losses.append(loss)), *loaders, ckpt_path="last")
+            trainer.fit(Model(plan, losses.append), *loaders, ckpt_path="last")
         except BaseException:
             if plan.fault is None:
                 raise

@@ -92,6 +92,7 @@ def test_a_closed_terminal_stops_spawned_ranks_quietly():
     ],
     ids=["rank 0", "both", "a worker", "the longer validation", "the shorter validation", "between epochs"],
 )
+@pytest.mark.sampled(every=3)
 def test_stops_at_other_places(faults):
     plan = {"workers": 1, "uneven": "validation" in faults[0][1], "options": {"accumulate_grad_batches": 2}}
     stopped = run("preloaded", faults=faults, **plan)

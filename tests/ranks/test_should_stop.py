@@ -62,6 +62,7 @@ def test_one_rank_stops_both(rank, hook, nth, step, accumulation):
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_all_ranks_at_once_stop_where_stock_does(hook, nth, options):
     stock = in_new_process(fit, [0, 1], (hook, nth, True), env={"PL_GRACEFUL": "0"}, **options)
     assert fit([0, 1], (hook, nth, True), **options) == stock

@@ -1,6 +1,7 @@
 """A run is killed at each place in turn, and the same command has to end as if it never was."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -20,22 +21,18 @@ CASES = {
     "link": replace(SHORT, checkpoint={"dirpath": "saved", "save_last": "link"}),
     "two ranks": replace(SHORT, loaders=[("shuffled", 12)], ranks=2, auto_resume=True, autosave=True),
 }
-IN_CI = [("by steps", "kill")]
+KINDS = ("kill", "error", "kill at file", "kill in write")
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        pytest.param(name, kind, marks=[] if (name, kind) in IN_CI else pytest.mark.heavy)
-        for name in CASES
-        for kind in ("kill", "error", "kill at file", "kill in write")
-    ],
+    ("name", "kind", "every"),
+    [("by steps", "kill", 5), *(pytest.param(*each, 1, marks=pytest.mark.heavy) for each in product(CASES, KINDS))],
 )
-def test_killed_in_every_hook_and_at_every_change_to_a_file(name, kind):
+def test_killed_in_every_hook_and_at_every_change_to_a_file(name, kind, every):
     case = CASES[name]
     stock, whole = undisturbed(case, is_stock=True), undisturbed(case)
     places, rank = (whole.hooks, case.ranks - 1) if kind in ("kill", "error") else (whole.changes, 0)
     resumed_from = set()
-    for nth in range(1, places + 1):
+    for nth in range(1, places + 1, every):
         resumed_from.update(step for (step,) in assert_exact(case, [(kind, nth, rank)], stock).entries("start"))
     assert len(resumed_from) > 1

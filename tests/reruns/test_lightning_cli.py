@@ -31,6 +31,7 @@ def command(*arguments):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 @pytest.mark.parametrize("is_automatic", [False, True])
+@pytest.mark.sampled(every=3)
 def test_the_same_command_goes_on_in_the_same_version(name, is_automatic):
     _, expected = Fork(command, "--trainer.default_root_dir=stock", env={"PL_GRACEFUL": "0"}).result()
     os.environ["PL_GRACEFUL_AUTO_RESUME"] = str(is_automatic)

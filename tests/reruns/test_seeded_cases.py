@@ -12,5 +12,6 @@ def test_stock_undisturbed_and_resumed_runs_agree(seed):
 
 
 @pytest.mark.parametrize("seed", [*heavy(0, 40, 148), 1, 2, 3])
+@pytest.mark.sampled(every=2)
 def test_several_crashes_in_a_row(seed):
     assert crash_trial(seed) == "exact"

@@ -103,6 +103,7 @@ KINDS = {
         for (number, short), (other, long) in itertools.product(enumerate(KINDS), repeat=2)
     ],
 )
+@pytest.mark.sampled(every=4)
 def test_combined_loaders(mode, short, long):
     # One that goes on where the last epoch has left it must not run out, or that epoch is shorter, and is named.
     length = 12 if mode == "min_size" else 5
@@ -148,12 +149,14 @@ def test_a_prefetched_batch_keeps_its_type(kind):
 
 
 @pytest.mark.parametrize("options", [{}, PERSISTENT])
+@pytest.mark.sampled(every=2)
 def test_a_sampler_that_shuffles_in_place(options):
     assert_exact(Recipe(lambda: loader(noisy=True, sampler=InPlaceSampler(16), **options)), 1, 3, 5)
 
 
 @pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start", "on_validation_start"])
 @pytest.mark.parametrize("kind", ["shuffled", "stream", "torchdata"])
+@pytest.mark.sampled(every=4)
 def test_a_hook_that_takes_a_batch_from_the_training_loader(kind, hook):
     def peek(module):
         next(iter(module.trainer.train_dataloader))
@@ -168,6 +171,7 @@ def test_a_split_with_no_seed_is_named():
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, PERSISTENT])
+@pytest.mark.sampled(every=2)
 def test_a_loaded_state_serves_for_one_pass_only(options):
     assert_exact(Recipe(lambda: StatefulDataLoader(CountingStream(), 4, **options), options={"max_epochs": 4}), 1, 7)
 

@@ -76,6 +76,7 @@ RECIPES = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.short] * (name == "steps")) for name in RECIPES]
 )
+@pytest.mark.sampled(every=2)
 def test_each_one_resumes_exactly(name):
     recipe = RECIPES[name]
     whole = recipe.run()
@@ -160,6 +161,7 @@ class SavesByItself(pl.Callback):
 
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end", "on_before_backward"])
 @pytest.mark.parametrize("by", ["hook", "exception"])
+@pytest.mark.sampled(every=2)
 def test_one_from_the_middle_of_a_step_goes_on_with_the_right_batch(by, hook):
     def indices(leg):
         return [[row[0] for row in event[-1]] for event in batches(leg)]

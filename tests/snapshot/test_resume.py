@@ -182,11 +182,14 @@ def test_a_stop_at_every_safe_point_in_turn():
 
 FURTHER = ["rare draws in workers", "persistent, limited", "stream, persistent", "stateful, persistent", "max_size"]
 FURTHER += ["several loaders", "stateful stream, persistent", "rare validation", "dataset's generators"]
-MARKS = dict.fromkeys(["persistent", "stream"], pytest.mark.short) | dict.fromkeys(FURTHER, pytest.mark.heavy)
+MARKS = dict.fromkeys(["accumulation", "stream, workers"], pytest.mark.short) | dict.fromkeys(
+    FURTHER, pytest.mark.heavy
+)
 
 
 @pytest.mark.fault
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in RECIPES])
+@pytest.mark.sampled(every=3)
 def test_a_run_that_is_stopped_again_and_again(name):
     whole = RECIPES[name].leg()
     legs = stop_everywhere(RECIPES[name], whole, in_new_processes=name == "plain")
@@ -246,6 +249,7 @@ class GatedStream(Stream):
     ],
     ids=["batch", "accumulation", "second loader", "prefetch", "start of an epoch", "validation"],
 )
+@pytest.mark.sampled(every=3)
 def test_a_stop_while_waiting_for_a_stuck_worker(recipe):
     def stuck_run():
         def is_waiting():
@@ -264,6 +268,7 @@ def test_a_stop_while_waiting_for_a_stuck_worker(recipe):
 
 
 @pytest.mark.parametrize("fork", [3, 5, 7], ids=["validation", "training", "later validation"])
+@pytest.mark.sampled(every=2)
 def test_a_stop_while_workers_are_started(fork):
     def interrupted_run():
         forks = itertools.count(1)
@@ -302,6 +307,7 @@ class Counted(Rows):
 @pytest.mark.fault
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.sampled(every=3)
 def test_no_consumed_sample_is_loaded_again(count, kind):
     for batch in (10, 100):
         rows = Counted(batch + 5)

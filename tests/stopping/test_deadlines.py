@@ -30,6 +30,7 @@ def hang():
 @pytest.mark.short
 @either_setting
 @pytest.mark.parametrize("place", ["step", "hook", "save"])
+@pytest.mark.sampled(every=2)
 def test_one_process_leaves_a_deadlock(place, setting):
     statuses, printed = deadlocks.run("alone", place, "python", setting)
     assert (*statuses, report()["reason"], ranks_that_ran_their_hooks()) == (*ENDS[setting], [0])
@@ -53,6 +54,7 @@ def test_waiting_for_a_worker_needs_no_force():
 
 @either_setting
 @pytest.mark.parametrize("kind", ["native", "gil"])
+@pytest.mark.sampled(every=3)
 def test_one_process_is_ended_in_native_code(kind, setting):
     statuses, printed = deadlocks.run("alone", "step", kind, setting)
     assert statuses == [-signal.SIGKILL if kind == "gil" else ENDS[setting][0]] and "in the_deadlock" in printed
@@ -63,6 +65,7 @@ def test_one_process_is_ended_in_native_code(kind, setting):
 
 @either_setting
 @pytest.mark.parametrize("place", ["step", "hook", "worker", "collective", "save"])
+@pytest.mark.sampled(every=3)
 def test_two_ranks_leave_a_deadlock_and_name_the_one_behind(place, setting):
     where, kind = ("hook", place) if place == "collective" else (place, "python")
     statuses, printed = deadlocks.run("scheduler", where, kind, setting)
@@ -77,6 +80,7 @@ def test_two_ranks_leave_a_deadlock_and_name_the_one_behind(place, setting):
 @either_setting
 @pytest.mark.parametrize("kind", ["native", "gil"])
 @pytest.mark.parametrize("launcher", ["ddp", *heavy("ddp_fork")])
+@pytest.mark.sampled(every=3)
 def test_a_rank_in_native_code_is_ended_and_the_other_runs_its_hooks(launcher, kind, setting):
     statuses, printed = deadlocks.run(launcher, "step", kind, setting)
     assert (*statuses, report()["reason"], ranks_that_ran_their_hooks()) == (*ENDS[setting], [0])

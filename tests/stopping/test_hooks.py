@@ -31,6 +31,7 @@ def hooks_of_fit():
 
 @pytest.mark.parametrize("broken", [None, "on_exception", "on_train_end"])
 @pytest.mark.parametrize("fault", ["error", "SystemExit", "SIGINT"])
+@pytest.mark.sampled(every=4)
 def test_a_fault_in_every_hook_of_fit(fault, broken):
     hooks = hooks_of_fit()
     assert len(hooks) > 20

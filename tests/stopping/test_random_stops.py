@@ -20,6 +20,7 @@ def test_stops_that_are_resumed():
 
 
 @pytest.mark.parametrize("seed", [59, 100])
+@pytest.mark.sampled(every=2)
 def test_ten_worker_seeds_that_have_failed(seed):
     assert ten_workers_trial(seed)
 

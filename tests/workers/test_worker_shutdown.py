@@ -43,6 +43,7 @@ def test_deadlocked_workers_are_killed_and_need_no_second_press(count):
 
 
 @pytest.mark.parametrize("place", ["accumulation", "validation", "end of epoch", "dataloader_iter"])
+@pytest.mark.sampled(every=2)
 def test_a_stuck_worker_holds_up_no_stop(place):
     class OwnFetching(Model):
         def training_step(self, dataloader_iter):

@@ -33,6 +33,7 @@ def assert_clean_interrupt(trainer, data, **kwargs):
 @pytest.mark.parametrize("side", ["after_in_parent", "before", "after_in_child"])
 @pytest.mark.parametrize("nth", [15, 1])
 @pytest.mark.fault("Exception ignored")
+@pytest.mark.sampled(every=3)
 def test_a_group_sigint_while_ten_workers_are_forked(nth, side):
     forks, group = [], own_group()
     os.register_at_fork(**{side: lambda: len(forks) == nth and os.killpg(group, signal.SIGINT)})
@@ -59,6 +60,7 @@ DATA = {
 
 
 @pytest.mark.parametrize("data", heavy_among(DATA, "forkserver"))
+@pytest.mark.sampled(every=3)
 def test_a_sigint_to_the_group_or_to_one_worker(data):
     def to_one_worker():
         printed = output().count("Ctrl+C")

@@ -1,7 +1,9 @@
 """Loaders of every kind go on with the right batch, or the resume says that they do not."""
 
+import gc
 import itertools
 import logging
+import multiprocessing
 import os
 from collections import UserDict
 from collections.abc import Mapping
@@ -193,6 +195,31 @@ def test_a_state_that_fails_to_load_gives_way_to_a_replay():
             raise KeyError("shard")
 
     assert_exact(Recipe(Broken), 1, 5)
+
+
+@pytest.mark.parametrize("fault", ["loading", "reading", "complaint"])
+def test_the_workers_of_a_failed_state_are_gone_before_its_replay(fault):
+    """Left to the collector, they would idle on, and a later worker would print a traceback as it collects them."""
+
+    class Refuses(CountingStream):
+        def load_state_dict(self, state):
+            if fault == "loading":
+                raise KeyError("shard")
+            super().load_state_dict(state)
+
+        def __iter__(self):
+            if self.loaded and fault == "reading":
+                raise KeyError("shard")
+            if self.loaded:
+                logging.getLogger("library").warning("the shuffle buffer is lost")
+            yield from super().__iter__()
+
+    class CountsWorkers(Scheduled):
+        def on_train_batch_start(self, *_):
+            assert len(multiprocessing.active_children()) <= 2
+
+    gc.disable()
+    assert_exact(Recipe(lambda: StatefulDataLoader(Refuses(), 2, num_workers=2), model=CountsWorkers), 1)
 
 
 @pytest.mark.parametrize("changed", [0, 1, 2])

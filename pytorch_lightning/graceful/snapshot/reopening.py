@@ -4,6 +4,7 @@ It begins from the same state, which gives it the same order. It then skips indi
 replays the batches. A replay is also the way out where a loader's own state fails.
 """
 
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
@@ -80,6 +81,7 @@ class Reopening:
             if doubt is None or self._saved["fetched"] > MAX_OPTIONAL_REPLAY:
                 return self._by_own_state(state), doubt
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the failed iterator, and so its workers
             self._forget_own_state()
             opened, flaw = self._again_whole()
             return opened, flaw and f"the state of {self._name} failed to load ({error!r}), and {flaw}"

@@ -6,7 +6,8 @@ from itertools import product
 import pytest
 
 from support.cases import Case
-from support.reruns import assert_exact, undisturbed
+from support.lives import Life, Witness
+from support.reruns import assert_exact, disturbed, undisturbed
 
 SHORT = Case(loaders=[("shuffled", 6)], trainer={"max_epochs": 2, "limit_val_batches": 1, "num_sanity_val_steps": 0})
 CASES = {
@@ -36,3 +37,18 @@ def test_killed_in_every_hook_and_at_every_change_to_a_file(name, kind, every):
     for nth in range(1, places + 1, every):
         resumed_from.update(step for (step,) in assert_exact(case, [(kind, nth, rank)], stock).entries("start"))
     assert len(resumed_from) > 1
+
+
+@pytest.mark.parametrize("filename", [None, "only"])
+def test_a_rank_that_dies_as_the_others_save_leaves_a_file_that_says_so(filename):
+    def die(callback, trainer, *_):
+        if Life.current.kind and trainer.global_step == 2:
+            Life.current.strike("on_save_checkpoint")
+
+    Witness.on_save_checkpoint = die
+    checkpoint = {"dirpath": "saved", "filename": filename, "every_n_train_steps": 1, "enable_version_counter": False}
+    got = disturbed(replace(SHORT, loaders=[("shuffled", 16)], ranks=2, checkpoint=checkpoint), [("kill", None, 1)])
+    assert got.entries("start") == [[0], [2]]
+    assert "the other ranks' state could not be added" in got.entries("warning")[-1][0]
+    for rank in (0, 1):
+        assert [batch[:2] for batch in got.entries("batch", rank)] == [[epoch, n] for epoch in (0, 1) for n in range(4)]

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from ..checkpoints.autosave import Schedule
@@ -282,7 +284,19 @@ class Steering:
             True, False, is_regular, settings.worker_timeout, path, saver, notes=[] if is_regular else [why]
         )
         try:
-            self.keeper.add_snapshot(checkpoint, "ordinary" if self._saver is not None else "hook", request, hook)
+            self._add_snapshot(checkpoint, request, hook)
         except Exception as error:
             warn(f"A resume from {path} is not exact: the run's state could not be added to it ({error!r}).")
         return checkpoint
+
+    def _add_snapshot(self, checkpoint: dict[str, object], request: Saving, hook: str | None) -> None:
+        """Rank 0 writes the file even if another rank has died, and without an entry it would belong to no run."""
+        add = partial(
+            self.keeper.add_snapshot, checkpoint, "ordinary" if self._saver is not None else "hook", hook=hook
+        )
+        try:
+            add(request)
+        except Exception:
+            if not request.is_on_all_ranks or self._trainer.world_size == 1:
+                raise
+            add(replace(request, is_on_all_ranks=False, notes=["the other ranks' state could not be added to it"]))

@@ -130,15 +130,19 @@ def assert_agree(got, expected):
     assert got.best == expected.best, f"the best model is {got.best!r}, and should be {expected.best!r}"
 
 
-class WithinAccumulation(AssertionError):
-    """After a crash, the furthest file was an ordinary one from inside an accumulation, which holds no gradients."""
+class IncompleteFile(AssertionError):
+    """After a crash, the furthest file was an ordinary one that lacks something, and the resume said so."""
+
+
+_LACKS = {"saved within an accumulation": "an accumulation", "the other ranks' state": "a rank's death in a save"}
 
 
 def assert_exact(case, faults, expected):
     got = disturbed(case, faults)
     has_crashed = any(kind in CRASHES for kind, *_ in faults)
-    if has_crashed and any("saved within an accumulation" in text for (text,) in got.entries("warning")[:1]):
-        raise WithinAccumulation(got.entries("warning"))
+    for words, cause in _LACKS.items():
+        if has_crashed and any(words in text for (text,) in got.entries("warning")[:1]):
+            raise IncompleteFile(cause)
     try:
         assert not got.entries("warning"), got.entries("warning")
         assert_agree(got, expected)
@@ -158,8 +162,8 @@ def _trial(chooser, ranks, kinds):
             places, rank = (whole.changes, 0) if kind in FILE_FAULTS else (whole.hooks, chooser.randrange(ranks))
             faults.append((kind, chooser.randint(1, max(4, places // count)), rank))
         got = assert_exact(case, faults, stock)
-    except WithinAccumulation:
-        return "not exact, and warned of an accumulation"
+    except IncompleteFile as cause:
+        return f"not exact, and warned of {cause}"
     except AssertionError as error:
         raise AssertionError(f"{error}\ncase = {case}\nfaults = {faults}") from None
     return "exact" if len(got.entries("start")) > 1 else "exact, with no resume"

@@ -57,11 +57,14 @@ class Job:
         return "".join(path.read_text() for path in Path().glob(self.logs))
 
     def until(self, is_true, what):
-        """Spares a requeued job its wait, and gives it back the time that a test has taken."""
+        """Gives a requeued job back the time that a test has taken.
+
+        Its wait has to stay: SLURM fails a job that starts in the second in which its credential was revoked.
+        """
 
         def poll():
             if "PENDING" in self.field("JobState"):
-                slurm(f"scontrol update job={self.number} StartTime=now TimeLimit=60", check=False)
+                slurm(f"scontrol update job={self.number} TimeLimit=60", check=False)
             return is_true()
 
         try:

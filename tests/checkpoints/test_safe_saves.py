@@ -116,11 +116,15 @@ def test_the_content_reaches_the_disk_before_the_name_does():
     assert calls == [os.stat("a.ckpt").st_ino, "replace", os.stat(".").st_ino]
 
 
+def test_a_new_file_follows_the_umask():
+    os.umask(0o027)
+    save({}, "a.ckpt")
+    assert stat.filemode(os.stat("a.ckpt").st_mode) == "-rw-r-----"
+
+
 @pytest.mark.fault("found.st_uid", since="2.5")
 def test_a_replaced_file_keeps_its_mode_and_owner():
-    os.umask(0o027)
     save({"life": 1}, "a.ckpt")
-    assert stat.filemode(os.stat("a.ckpt").st_mode) == "-rw-r-----"
     owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     os.chown("a.ckpt", *owner)
     os.chmod("a.ckpt", 0o604)

@@ -5,6 +5,8 @@ PYTEST := -m pytest -n 3 -q
 OLDEST := 2.4.0
 # Python:Lightning:torch
 MATRIX := 3.10:$(OLDEST):2.4.1 3.11:2.5.6:2.9.1 3.12:2.6.6:2.13.0 3.13:2.6.6:2.16.0
+# Without cached bytecode, each job that a test starts would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-matrix lint bench soak sigint-stops rank-stops upstream-patch test-upstream
 

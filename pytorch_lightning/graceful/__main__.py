@@ -6,7 +6,7 @@ from importlib.metadata import entry_points, version
 
 from .activation import activate
 from .configuration import SettingError, current_settings, is_enabled
-from .trainer.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
+from .lightning_internals.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
 
 
 def _status(lightning: Namespace) -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from .configuration import SettingError, is_enabled
-from .trainer.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
+from .lightning_internals.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
 
 
 def for_pytorch_lightning() -> list[object]:

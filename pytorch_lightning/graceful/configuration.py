@@ -29,6 +29,16 @@ _AMOUNT = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([a-z]*)\s*")
 _NO_STOP_SIGNALS = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGCHLD"}
 
 
+class WorkerWaits(NamedTuple):
+    """In seconds. Users set all three with ``worker_timeout``."""
+
+    to_leave: float
+    for_batch: float
+    """While a stop finishes an accumulation."""
+    for_state: float
+    """For the batches that persistent workers have ahead, when a checkpoint is saved between two passes."""
+
+
 class Settings(NamedTuple):
     on_interrupt: OnInterrupt = "raise"
     checkpoint: bool = True
@@ -45,6 +55,10 @@ class Settings(NamedTuple):
     @property
     def has_deadline(self) -> bool:
         return bool(self.stop_timeout or self.stall_timeout)
+
+    @property
+    def worker_waits(self) -> WorkerWaits:
+        return WorkerWaits(to_leave=self.worker_timeout, for_batch=self.worker_timeout, for_state=self.worker_timeout)
 
 
 class SettingError(ValueError):

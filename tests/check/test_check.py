@@ -13,7 +13,7 @@ import pytorch_lightning as pl
 from lightning_graceful.check import command
 from lightning_graceful.check.life import VARIABLE
 from lightning_graceful.check.script import python_arguments
-from lightning_graceful.trainer.check_fit import take_over
+from lightning_graceful.check.takeover import take_over
 
 from support.jobs import SCRIPTS, Fork, output, python, wait_for
 

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning_graceful import last_report
 from lightning_graceful.stopping import request as stop_module
-from lightning_graceful.stopping.request import Phase, StopRequest
+from lightning_graceful.stopping.request import StopRequest
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from support.jobs import Fork, output, signal_group, signal_self, wait_for
@@ -194,7 +194,7 @@ def test_no_request_is_lost_and_no_step_runs_twice():
 def test_the_rules_for_presses():
     now = [0.0]
     stop = StopRequest(SystemExit, clock=lambda: now[0])
-    stop.enter(Phase.WORKING)
+    stop.begin_working()
 
     def press_after(seconds):
         now[0] += seconds

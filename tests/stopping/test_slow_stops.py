@@ -12,7 +12,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure, last_report
-from lightning_graceful.stopping import run as run_module
+from lightning_graceful.stopping import safe_points
 from lightning_graceful.stopping.run import current_run
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.utilities.exceptions import SIGTERMException
@@ -31,7 +31,7 @@ class Timed(Spy):
 
     def __init__(self, seconds):
         super().__init__()
-        run_module.time = SimpleNamespace(perf_counter=lambda: seconds * self.calls["on_train_batch_end"])
+        safe_points.time = SimpleNamespace(perf_counter=lambda: seconds * self.calls["on_train_batch_end"])
 
     def called(self, hook, trainer):
         super().called(hook, trainer)

@@ -8,8 +8,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import last_report
+from lightning_graceful.lightning_internals.checkpointing import TrainerFiles
 from lightning_graceful.trainer import resume_patches
-from lightning_graceful.trainer.resume_files import TrainerFiles
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies.launchers import subprocess_script
@@ -103,7 +103,7 @@ def test_without_exact_resume_lightning_still_requeues_a_slurm_job():
 
 
 def test_a_keeper_that_cannot_be_made_fails_no_run():
-    resume_patches.make_keeper, spy = raiser(AttributeError("something private")), Spy()
+    resume_patches.Steering, spy = raiser(AttributeError("something private")), Spy()
     with pytest.warns(UserWarning, match="not exact.*something private"):
         make_trainer(spy).fit(Model(), loader())
     assert spy.calls["on_train_batch_end"] == 8

@@ -26,7 +26,7 @@ class _TakeOverOnImport:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        import_module("lightning_graceful.trainer.check_fit").take_over(module)
+        import_module("lightning_graceful.check.takeover").take_over(module)
 
 
 if __name__ == "sitecustomize":

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
+from ..lightning_internals.checkpointing import TrainerFiles
+from ..lightning_internals.loggers.continuing import mark_logs
 from ..snapshot import stored
 from ..snapshot.generators import undisturbed
 from ..snapshot.part import Saving
@@ -18,9 +20,6 @@ from ..stopping.console import announce
 from ..stopping.report import NamedStep
 from ..stopping.run import Run
 from ..trainer.fit_follower import Follower
-from ..trainer.fit_parts import is_time_up
-from ..trainer.loggers import mark_logs
-from ..trainer.resume_files import TrainerFiles, requeue_signal
 from . import markers, slurm
 from .catalog import OUR_NAME, free_path, is_same_place
 from .identity import Identity, identify
@@ -32,7 +31,7 @@ _SLOW_SAVE = 1.0
 class RunKeeper:
     def __init__(self, run: Run) -> None:
         self.run, self._trainer = run, run.trainer
-        self.files = TrainerFiles(run.trainer, run.lightning)
+        self.files = TrainerFiles(run.host)
         self.follower = Follower(run)
         self.checkpoint: str | None = None
         self.source: str | None = None
@@ -56,7 +55,7 @@ class RunKeeper:
     @cached_property
     def identity(self) -> Identity:
         """Read before ``setup``, which may change hyperparameters."""
-        module, data = self._trainer.lightning_module, getattr(self._trainer, "datamodule", None)
+        module, data = self._trainer.lightning_module, self.run.host.datamodule
         hyperparameters = {f"data.{name}": value for name, value in getattr(data, "hparams", {}).items()}
         hyperparameters |= module.hparams if isinstance(module.hparams, Mapping) else vars(module.hparams)
         return identify(type(module), hyperparameters, getattr(self._trainer, ORDINAL, 0), self.run.settings.run_id)
@@ -91,12 +90,12 @@ class RunKeeper:
 
     @property
     def has_progress(self) -> bool:
-        return self.is_placed and not self.has_ended and self.follower.batches > self.batches_at_start
+        return self.is_placed and not self.has_ended and self.run.host.loops.batches_done > self.batches_at_start
 
     def saving_steps(self, error: BaseException) -> Iterator[NamedStep]:
-        can_save = self.run.has_stopped_safely and self.has_progress and not self.is_late
+        can_save = self.run.safe_points.has_stopped and self.has_progress and not self.is_late
         signal = self.run.request.signal
-        if signal is not None and signal in (self._submitit_signal, requeue_signal(self._trainer, self.run.lightning)):
+        if signal is not None and signal in (self._submitit_signal, self.run.host.requeue_signal):
             if can_save:
                 yield "save requeue checkpoint", partial(self.save_and_say, "requeue")
                 if self.checkpoint is None:
@@ -108,7 +107,7 @@ class RunKeeper:
                 yield "requeue job", slurm.requeue
         elif can_save and self.will_save:
             yield "save stop checkpoint", partial(self.save_and_say, "stop")
-        elif self.run.has_stopped_safely and self.will_save and not (self.is_late or self.has_ended):
+        elif self.run.safe_points.has_stopped and self.will_save and not (self.is_late or self.has_ended):
             self.checkpoint = self.source
 
     # Our own files
@@ -116,7 +115,7 @@ class RunKeeper:
     def save_and_say(self, occasion: Occasion) -> None:
         self.follower.parts.data.undo_failed_fetch()
         with _saying_if_slow("Saving the checkpoint…" if self._trainer.is_global_zero else None):
-            path = self._save(occasion, is_ending=self.run.has_stopped_safely)
+            path = self._save(occasion, is_ending=self.run.safe_points.has_stopped)
         self._trainer.strategy.barrier("stop checkpoint")
         self.checkpoint = path
         announce(f"Saved {path}" + ("" if occasion == "requeue" else f"\n{self._how_to_resume(path)}"))
@@ -145,7 +144,8 @@ class RunKeeper:
         # A run that goes on must not notice that the user's `state_dict` was called.
         with undisturbed(trainer.strategy.root_device):
             checkpoint = self.files.dump()
-        self.add_snapshot(checkpoint, occasion, Saving(False, is_ending, True, self.run.settings.worker_timeout, path))
+        timeout = self.run.settings.worker_waits.for_state
+        self.add_snapshot(checkpoint, occasion, Saving(False, is_ending, True, timeout, path))
         self.files.write(checkpoint, path)
         return path
 
@@ -187,7 +187,7 @@ class RunKeeper:
             self._mark_unfinished(self.files.directory() if occasion != "requeue" else None)
 
     def _header(self, occasion: Occasion, saving: Saving) -> Header:
-        trainer, follower = self._trainer, self.follower
+        trainer, loops = self._trainer, self.run.host.loops
         return Header(
             run=self._id,
             identity=self.identity,
@@ -200,12 +200,12 @@ class RunKeeper:
             serial=self._serial,
             epoch=trainer.current_epoch,
             step=trainer.global_step,
-            batches=follower.batches,
+            batches=loops.batches_done,
             world_size=trainer.world_size,
             seeds=[self._seed, os.environ.get("PL_GLOBAL_SEED")],
             marks_ordinary_files=self.run.settings.exact_resume,
-            is_at_limit=follower.has_done_all or (follower.is_stopping and not is_time_up(trainer, self.run.lightning)),
-            is_cut_short=follower.is_cut_short,
+            is_at_limit=loops.has_done_all or (loops.is_stopping and not self.run.host.is_time_up),
+            is_cut_short=loops.is_cut_short,
             is_late=self.is_late,
             is_mid_step=bool(saving.notes),
             logs=mark_logs(trainer),

@@ -246,7 +246,7 @@ class Coordinator:
 
     def _pass_rank_timeout(self, verdict: Failure) -> None:
         self._release()
-        is_orderly = verdict.is_on_all_ranks or verdict.is_stop or self._run.has_stopped_safely
+        is_orderly = verdict.is_on_all_ranks or verdict.is_stop or self._run.safe_points.has_stopped
         if not self._is_leaving and not (is_orderly and self._request.is_ending):
             late = f"This rank has not shut down within rank_timeout ({self._timeout:g} s)"
             self._end_process(f"{RankFailedError(verdict.rank, verdict.reason)}\n{late}, and is ended.")

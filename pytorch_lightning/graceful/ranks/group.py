@@ -16,7 +16,6 @@ from ..stopping.deadlines import Watchdog
 from ..stopping.peers import Point
 from ..stopping.process import unblock
 from ..stopping.report import Deadline, describe
-from ..stopping.request import Phase
 from ..stopping.run import Run
 from .agreement import END, Agreement, Decision, Failure, Meeting, Position
 from .children import CHILDREN
@@ -74,9 +73,7 @@ class Group:
         self.label = f"[rank {self._agreement.board.rank}] "
         if self._news is not None:
             self._news.has_joined = True
-        self._request.enter(Phase.STARTING)
-        if self._request.is_urgent:
-            raise self._request.take_exception()
+        self._request.begin_starting()
 
     # Stopping together
 
@@ -88,7 +85,7 @@ class Group:
         else:
             agreement.position = Position(last.point, last.batch + 1 if point is Point.EVALUATED_BATCH else math.inf)
         self._coordinator.progress_at_position = self._run.progress
-        if self._request.signal is not None or self._coordinator.verdict is not None:
+        if self._request.is_made or self._coordinator.verdict is not None:
             agreement.stop.call()
         if agreement.stop.try_to_pass(agreement.position, seconds_to_step):
             return False
@@ -144,7 +141,7 @@ class Group:
             raise self._error_for(self._coordinator.verdict)
 
     def _error_for(self, verdict: Failure) -> BaseException:
-        is_stop = (verdict.is_stop or verdict.reason.startswith("lost batch")) and self._request.signal is not None
+        is_stop = (verdict.is_stop or verdict.reason.startswith("lost batch")) and self._request.is_made
         if is_stop or verdict.deadline is not None:
             return self._request.take_exception()
         return RankFailedError(verdict.rank, verdict.reason)

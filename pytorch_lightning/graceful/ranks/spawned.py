@@ -22,6 +22,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from ..configuration import Settings
 from ..errors import RankFailedError
+from ..lightning_internals.host import Host
 from ..stopping.call import interrupt_policy
 from ..stopping.console import surviving_closed_output
 from ..stopping.guardian import show_stacks_and_kill
@@ -31,7 +32,6 @@ from ..stopping.request import StopRequest, exit_with
 from ..stopping.run import as_current, current_run
 from ..stopping.shutdown import make_report
 from ..stopping.signals import Listener
-from ..trainer.host import Host
 from ..workers.protection import start_resource_tracker, start_with_signals_blocked
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class Launcher:
         assert spawner is not None
         with ExitStack() as undo:
             if current_run() is None:  # or the signals are an outer run's
-                undo.enter_context(surviving_closed_output(lambda: self._request.signal is not None))
+                undo.enter_context(surviving_closed_output(lambda: self._request.is_made))
                 undo.enter_context(listener.listening())
                 undo.enter_context(listener.ticking(self._end_frozen_ranks))
             undo.enter_context(as_current(None))

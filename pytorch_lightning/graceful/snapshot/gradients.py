@@ -5,7 +5,7 @@ a stop waits for an optimizer step. What is left out gets a stand-in on resuming
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -14,20 +14,22 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..torch_internals import objects
-from .part import Frozen, Place, Saving
+from .part import Frozen, Part, Place, Saving
 from .stored import Bulk
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
+
+    from ..lightning_internals.loops import Loops
 
 SMALL_BYTES = 64_000_000
 """For the gradients of all ranks together."""
 MOST_BATCHES_TO_WAIT = 64
 
 
-class Gradients:
-    def __init__(self, trainer: "Trainer", is_accumulating: Callable[[], bool]) -> None:
-        self._trainer, self._is_accumulating = trainer, is_accumulating
+class Gradients(Part):
+    def __init__(self, trainer: "Trainer", loops: "Loops") -> None:
+        self._trainer, self._loops = trainer, loops
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
         # These keep gradients in buffers of their own, and not with the parameters.
         self._are_hidden = not kinds.isdisjoint({"FSDPStrategy", "DeepSpeedStrategy"})
@@ -48,14 +50,13 @@ class Gradients:
         parameters = (each for each in self._trainer.lightning_module.parameters() if each.requires_grad)
         return sum(each.nbytes for each in parameters) * self._trainer.world_size <= SMALL_BYTES
 
-    def follow_steps(self) -> None:
-        """Once the optimizers exist."""
+    def take_baseline(self) -> None:
         if not self._trainer.lightning_module.automatic_optimization and (self._are_sharded or not self._are_small()):
-            self._steps = _ManualSteps(self._trainer)
+            self._steps = _ManualSteps(self._trainer, self._loops)
 
     def freeze(self, place: Place) -> Frozen:
         is_automatic = self._trainer.lightning_module.automatic_optimization
-        if is_automatic and (place in ("epoch", "loaders", "epoch end") or not self._is_accumulating()):
+        if is_automatic and (place in ("epoch", "loaders", "epoch end") or not self._loops.is_accumulating):
             return lambda _: []
         return partial(self._state, is_automatic)
 
@@ -92,9 +93,9 @@ class Gradients:
 class _ManualSteps:
     """When each optimizer steps, and with which gradients."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self._loop = trainer.fit_loop
-        self._began = self._loop.total_batch_idx
+    def __init__(self, trainer: "Trainer", loops: "Loops") -> None:
+        self._loops = loops
+        self._began = self._loops.batch_number
         self._periods_and_batches: dict[int, tuple[int, int]] = {}
         self._spent: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}
         self._count = len(trainer.optimizers)
@@ -103,7 +104,7 @@ class _ManualSteps:
             inner.register_step_post_hook(torch.compiler.disable(self._note))
 
     def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        now = self._loop.total_batch_idx
+        now = self._loops.batch_number
         _period, before = self._periods_and_batches.get(id(optimizer), (0, self._began))
         self._periods_and_batches[id(optimizer)] = now - before, now
         gradients = (each.grad for each in _parameters_of(optimizer) if each.grad is not None)
@@ -112,10 +113,10 @@ class _ManualSteps:
     def is_one_due(self) -> bool:
         """That of the optimizer that steps most rarely. Before any has stepped, there may be one in each batch."""
         _, last = max(self._periods_and_batches.values(), default=(0, self._began))
-        return 0 < self._loop.total_batch_idx - last < MOST_BATCHES_TO_WAIT
+        return 0 < self._loops.batch_number - last < MOST_BATCHES_TO_WAIT
 
     def have_all_just_stepped(self) -> bool:
-        now = self._loop.total_batch_idx
+        now = self._loops.batch_number
         stepped = [batch for _, batch in self._periods_and_batches.values() if batch == now]
         return len(stepped) == self._count or now == self._began
 
@@ -168,11 +169,13 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-class GradientOrder:
+class GradientOrder(Part):
     """After its first step, DDP lays out its buckets in the order in which the gradients came.
 
     With three ranks or more, that layout decides the order of the additions.
     """
+
+    is_of_one_rank = False
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer

@@ -1,9 +1,10 @@
 """The interface of one kind of saved state."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 Place = Literal["epoch", "loaders", "batch", "batch end", "validation", "validation end", "epoch end"]
 """What comes next: an epoch, the start of its loaders, a batch, or the validation that may follow a batch. The three
@@ -36,14 +37,23 @@ class Saving:
 Frozen = Callable[[Saving], object]
 
 
-class Part(Protocol):
+class Part(ABC):
+    is_of_one_rank = True
+    """Then a rank that the saved run did not have starts without it. Otherwise it gets another rank's."""
+
+    def take_baseline(self) -> None:  # noqa: B027
+        """After ``on_train_start``, in every life. A part may save only what has changed since."""
+
+    @abstractmethod
     def freeze(self, place: Place) -> Frozen:
         """Keep what the run may change before it is saved. This happens often, so the rest waits for the result's call.
 
         Neither disturbs the run. The state in the end is a plain value.
         """
 
-    def load_state_dict(self, state: object, notes: list[str]) -> None: ...
+    @abstractmethod
+    def load_state_dict(self, state: object, notes: list[str]) -> None:
+        """Each note is a reason why the resume is not exact."""
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from .values import dumps, loads
 if TYPE_CHECKING:
     from ..checkpoints.identity import Identity
     from ..checkpoints.slurm import Job
-    from ..trainer.log_base import Mark
+    from ..lightning_internals.loggers.log import Mark
 
 KEY = "lightning_graceful"
 FORMAT = 2

@@ -7,7 +7,6 @@ from typing import TypeVar
 from ..configuration import OnInterrupt
 from .deadlines import Watchdog
 from .report import store_report
-from .request import Phase
 from .run import Run
 from .shutdown import Shutdown, make_report
 
@@ -23,11 +22,11 @@ def perform_call(run: Run, watchdog: Watchdog, work: Callable[[], T]) -> T | Non
             try:
                 result = _work(run, work)
             except BaseException as error:
-                if run.has_stopped_safely and error is run.request.raised:
+                if run.safe_points.has_stopped and error is run.request.raised:
                     setattr(error, AT_SAFE_POINT, True)
                 Shutdown(run, error).perform()
                 raise
-        if run.request.signal is not None:  # it came while the handlers were being put back
+        if run.request.is_made:  # it came while the handlers were being put back
             run.host.set_status("interrupted")
             store_report(run.trainer, make_report(run.host, run.request, late := run.request.take_exception()))
             raise late
@@ -52,13 +51,14 @@ def _work(run: Run, work: Callable[[], T]) -> T | None:
         try:
             run.host.set_received_sigterm(False)
             result = run.peers.launch(lambda: run.host.let_tuner_exit(work))
-            run.finish()
+            run.listener.read()  # a request that came after the last safe point is raised here
+            run.safe_points.at_the_end()
             return result
         finally:
-            run.request.enter(Phase.SHIELDED)
+            run.request.shield()
     except BaseException as error:
         run.request.begin_ending()
-        explained = error if run.has_stopped_safely else run.peers.fail(error)
+        explained = error if run.safe_points.has_stopped else run.peers.fail(error)
         if explained is error:
             raise
         raise explained from error

@@ -13,7 +13,7 @@ from .guardian import Guardian
 from .peers import Alone
 from .process import die_by
 from .report import Deadline, Forced
-from .request import ANSWER_SECONDS, Phase
+from .request import ANSWER_SECONDS
 from .run import Run
 from .shutdown import make_report
 from .stacks import all_stacks, place_of
@@ -59,7 +59,7 @@ class Watchdog:
         self._count(seconds)
         deadline, left = self._next_deadline()
         if self._guardian is not None:
-            once_signalled = self._stop_limit if request.signal is None and not request.is_ending else math.inf
+            once_signalled = self._stop_limit if not request.is_made and not request.is_ending else math.inf
             grace = ANSWER_SECONDS + (0 if isinstance(self._run.peers, Alone) else _INQUIRY_SECONDS)
             self._guardian.allow(max(left, 0) + grace, once_signalled + grace)
         if self._waited > SLOW_STOP_SECONDS and not (self._has_told or request.is_ending or request.forced):
@@ -78,12 +78,12 @@ class Watchdog:
     def _count(self, seconds: float) -> None:
         request, seen = self._request, (self._run.progress, self._run.peers.progress)
         # Starting the ranks and waiting for them to leave have deadlines of their own.
-        is_shielded = request.phase is Phase.SHIELDED
+        is_shielded = request.is_shielded
         self._has_started = self._has_started or not is_shielded
         is_excused = not self._has_started or (is_shielded and request.is_ending)
         self._idle = 0 if is_excused or seen != self._seen else self._idle + seconds
         self._seen = seen
-        if request.signal is not None:
+        if request.is_made:
             self._waited += min(seconds, request.waited)
 
     def _next_deadline(self) -> tuple[Deadline, float]:
@@ -91,7 +91,7 @@ class Watchdog:
         stop, stall = self._stop_limit - self._waited, self._stall_limit - self._idle
         if request.is_ending:
             stop = max(self._stop_limit, 0 if request.forced else SAVING_SECONDS) - min(self._idle, self._waited)
-        if request.signal is None:
+        if not request.is_made:
             stop = math.inf
         if request.is_urgent and request.forced is not None:  # the main thread has its time to answer first
             stop, stall = max(stop, ANSWER_SECONDS), max(stall, ANSWER_SECONDS)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Protocol, TypeVar
 
 from .report import Deadline
-from .request import Phase, StopRequest
+from .request import StopRequest
 
 T = TypeVar("T")
 
@@ -64,17 +64,15 @@ class Alone:
         return nullcontext()
 
     def launch(self, work: Callable[[], T]) -> T:
-        self._request.enter(Phase.STARTING)
-        if self._request.is_urgent:
-            raise self._request.take_exception()
+        self._request.begin_starting()
         return work()
 
     def is_stop_due(self, point: Point, seconds_to_step: float = 0) -> bool:
         self.seconds_to_step = seconds_to_step
-        return self._request.signal is not None and point is not Point.END_OF_EVALUATION
+        return self._request.is_made and point is not Point.END_OF_EVALUATION
 
     def is_stop_due_at_the_end(self) -> bool:
-        return self._request.signal is not None
+        return self._request.is_made
 
     def have_all_lost_their_batch(self, error: Exception) -> bool:
         return True

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 
 from ..errors import StalledError
@@ -30,7 +30,7 @@ def exit_with(kind: type[SystemExit], status: object) -> SystemExit:
     return error
 
 
-class Phase(Enum):
+class _Phase(Enum):
     STARTING = auto()  # nothing to protect yet: any request raises on the spot
     WORKING = auto()  # only a forced request raises on the spot
     SHIELDED = auto()  # our own bookkeeping: nothing raises
@@ -56,13 +56,17 @@ class StopRequest:
         self._insistence: Forced | None = None
         self._cause: BaseException | None = None
         self.thread = threading.get_ident()
-        self.phase = Phase.SHIELDED
+        self._phase = _Phase.SHIELDED
         self.signal: int | None = None
         self.presses = 0
         self.forced: Forced | None = None
         self.raised: BaseException | None = None
         self.is_ending = False
         self.notices: deque[str] = deque()
+
+    @property
+    def is_made(self) -> bool:
+        return self.signal is not None
 
     @property
     def waited(self) -> float:
@@ -98,7 +102,7 @@ class StopRequest:
     def _plan(self, name: str) -> str:
         if self.is_ending:
             plan, sooner = "already shutting down", "skip the current step"
-        elif self.phase is Phase.STARTING:
+        elif self._phase is _Phase.STARTING:
             plan, sooner = "stopping", "stop at once"
         elif self._will_save():
             plan, sooner = "stopping after this step", "stop at once, unsaved"
@@ -127,9 +131,13 @@ class StopRequest:
     @property
     def is_urgent(self) -> bool:
         """Whether the main thread should raise wherever it is."""
-        if self.phase is Phase.STARTING and self.signal is not None and self.raised is None:
+        if self._phase is _Phase.STARTING and self.signal is not None and self.raised is None:
             return True
-        return self.phase is not Phase.SHIELDED and self._insistence is not None
+        return self._phase is not _Phase.SHIELDED and self._insistence is not None
+
+    def raise_if_urgent(self) -> None:
+        if self.is_urgent:
+            raise self.take_exception()
 
     @property
     def unanswered(self) -> Forced | None:
@@ -162,16 +170,36 @@ class StopRequest:
             error.__cause__ = self._cause
         return error
 
-    def enter(self, phase: Phase) -> None:
-        self.phase = phase
+    # What the main thread is doing, which decides what may interrupt it
+
+    @property
+    def is_shielded(self) -> bool:
+        return self._phase is _Phase.SHIELDED
+
+    def begin_starting(self) -> None:
+        """Raises for a request that has come before."""
+        self._phase = _Phase.STARTING
+        self.raise_if_urgent()
+
+    def begin_working(self) -> None:
+        self._phase = _Phase.WORKING
+
+    def shield(self) -> None:
+        self._phase = _Phase.SHIELDED
 
     def begin_ending(self) -> None:
-        self.phase, self.is_ending = Phase.SHIELDED, True
+        self._phase, self.is_ending = _Phase.SHIELDED, True
+
+    def working(self) -> AbstractContextManager[None]:
+        return self._during(_Phase.WORKING)
+
+    def shielded(self) -> AbstractContextManager[None]:
+        return self._during(_Phase.SHIELDED)
 
     @contextmanager
-    def during(self, phase: Phase) -> Iterator[None]:
-        before, self.phase = self.phase, phase
+    def _during(self, phase: _Phase) -> Iterator[None]:
+        before, self._phase = self._phase, phase
         try:
             yield
         finally:
-            self.phase = before
+            self._phase = before

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 
 from ..errors import StalledError
+from ..lightning_internals.host import Host
 from ..report_file import write_report
-from ..trainer.host import Host
 from .chaining import attach, chain_kept
 from .report import NamedStep, Reason, Report, Step, Worker, describe, store_report
-from .request import Phase, StopRequest
+from .request import StopRequest
 from .run import Run
 
 
@@ -75,10 +75,10 @@ class Shutdown:
             try:
                 try:
                     request.answer()  # a press between two steps was meant for the one that is over
-                    request.enter(Phase.WORKING)
+                    request.begin_working()
                     action()
                 finally:
-                    request.enter(Phase.SHIELDED)
+                    request.shield()
             except BaseException as failure:
                 abandoned = failure is request.raised and failure is not self._error
                 seconds = time.perf_counter() - began

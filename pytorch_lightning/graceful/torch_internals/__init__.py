@@ -1,1 +1,1 @@
-"""All that knows the private names of torch."""
+"""All that knows the private names of torch, and of the ``multiprocessing`` beneath it."""

@@ -13,8 +13,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import TCPStore
 
-RELIED_ON = {"torch.distributed.distributed_c10d:_get_default_store": "", "torch.distributed:Store.append": ""}
-
 
 def group_stores(timeout: float) -> tuple[Store, Store]:
     """The process group's own store, and a second connection to it.

@@ -30,6 +30,10 @@ def module_entries(owner: object, is_apart: bool) -> Iterator[tuple[str, object,
         yield from ((name, each, False) for name, each in list(module._parameters.items()) if each is not None)
 
 
+def submodules_of(owner: object) -> dict[str, object]:
+    return cast("dict[str, object]", vars(owner).get("_modules", {}))
+
+
 def is_set_before_forward(owner: object, name: object) -> bool:
     """As a weight is under weight normalization or pruning, by a hook that knows its name."""
     hooks = vars(owner)["_forward_pre_hooks"].values() if issubclass(type(owner), torch.nn.Module) else ()

@@ -11,26 +11,15 @@ from typing import TYPE_CHECKING, TypeAlias, TypeGuard, cast
 
 import torch
 
+from .seams import INIT_FN
+
 if TYPE_CHECKING:
     from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 Pool: TypeAlias = "_MultiProcessingDataLoaderIter"
 WorkerInit = Callable[[int], None]
 
-INIT_FN = 9  # its place in the argument list of `_worker_loop`
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
-
-BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
-_POOL = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
-# What this module and `worker_shutdown` rely on, as the target and the parameters of a `Patch`.
-RELIED_ON = {
-    f"{_POOL}.__init__": "self loader ._workers ._index_queues ._worker_result_queue ._workers_done_event ._shutdown",
-    f"{_POOL}._try_get_data": "self timeout",
-    "torch.utils.data._utils.signal_handling:_set_SIGCHLD_handler": "._SIGCHLD_handler_set",
-    "torch.utils.data._utils.signal_handling:_remove_worker_pids": "",
-    "torch.utils.data._utils.worker:_worker_loop": "_ " * INIT_FN + "init_fn",
-    "torch.multiprocessing:_prctl_pr_set_pdeathsig": "",
-}
 
 
 def is_loader_worker(process: BaseProcess) -> bool:

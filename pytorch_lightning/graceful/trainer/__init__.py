@@ -1,1 +1,1 @@
-"""All that knows Lightning: its private names, and the patches that wire the package into it."""
+"""Wires the package into a Trainer call: the layers of patches, and the following and resuming of a ``fit``."""

@@ -1,11 +1,14 @@
 """Puts together the right kind of run for each Trainer call."""
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ..configuration import SettingError, Settings, current_settings, is_enabled
+from ..lightning_internals.host import Host
+from ..lightning_internals.namespace import Namespace
 from ..ranks.group import Group
 from ..ranks.spawned import Launcher, News
 from ..stopping.call import perform_call
@@ -13,8 +16,6 @@ from ..stopping.console import warn
 from ..stopping.deadlines import Watchdog
 from ..stopping.run import Run, as_current
 from ..stopping.signals import STOP_SIGNALS
-from .host import Host
-from .namespace import Namespace
 from .patch import EXACT_RESUME, RANKS, SAFE_STOPS, Original
 from .stop_patches import count_actions_of
 
@@ -66,24 +67,27 @@ class _Call:
             from .rank_patches import agree_at_every_step
 
             agree_at_every_step(self.lightning)
-            run.peers = Group(run, watchdog, news)
+            run.safe_points.peers = Group(run, watchdog, news)
         if settings.has_deadline:
             count_actions_of(type(run.host.profiler))
-        if EXACT_RESUME not in off:
-            try:
-                from .resume_patches import make_keeper
-
-                run.keeper = make_keeper(run)
-            except SettingError:
-                raise
-            except Exception as error:
-                warn(f"lightning-graceful will save no stop checkpoint, and a resume is not exact: {error!r}")
-        return perform_call(run, watchdog, partial(self.trainer_fn, *args, **kwargs))
+        with ExitStack() as undo:
+            if EXACT_RESUME not in off:
+                _steer(run, undo)
+            return perform_call(run, watchdog, partial(self.trainer_fn, *args, **kwargs))
 
     def signals(self) -> set[int]:
         signals = {*STOP_SIGNALS, *self.settings.stop_signals}
         if EXACT_RESUME not in self.apply_layers(self.lightning):
-            from .resume_files import requeue_signal
-
-            signals.update(filter(None, [requeue_signal(self.trainer, self.lightning)]))
+            signals.update(filter(None, [Host(self.trainer, self.lightning).requeue_signal]))
         return signals
+
+
+def _steer(run: Run, undo: ExitStack) -> None:
+    try:
+        from .resume_patches import steering_of
+
+        undo.enter_context(steering_of(run))
+    except SettingError:
+        raise
+    except Exception as error:
+        warn(f"lightning-graceful will save no stop checkpoint, and a resume is not exact: {error!r}")

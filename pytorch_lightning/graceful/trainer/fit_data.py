@@ -1,31 +1,23 @@
 """The position of a ``fit`` in all of its training and validation data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar, cast
+from typing import TypedDict, TypeVar, cast
 
+from ..lightning_internals.loaders import STAGES, Loaders, Position, Stage
+from ..lightning_internals.scopes import data_scope
 from ..snapshot import approximation
 from ..snapshot.belongings import Belongings, global_entries
 from ..snapshot.changes import Changes
 from ..snapshot.generators import undisturbed
 from ..snapshot.loaders import FollowedLoader, LoaderState
-from ..snapshot.part import Frozen, Place, Saving
+from ..snapshot.part import Frozen, Part, Place, Saving
 from ..snapshot.passes import Kind, Pass, kind_of
 from ..stopping.run import Run
 from ..stopping.shadowing import shadowed
-from .fit_scopes import data_scope
 
-if TYPE_CHECKING:
-    from pytorch_lightning.loops.evaluation_loop import _EvaluationLoop
-    from pytorch_lightning.loops.fetchers import _DataFetcher
-    from pytorch_lightning.loops.fit_loop import _FitLoop
-    from pytorch_lightning.utilities.combined_loader import CombinedLoader, _ModeIterator
-
-Stage = Literal["train", "validation"]
-_STAGES: tuple[Stage, ...] = ("train", "validation")
-_RELOADED = {"train": "_last_train_dl_reload_epoch", "validation": "_last_val_dl_reload_epoch"}
 T = TypeVar("T")
 
 
@@ -42,29 +34,21 @@ class _StageState(TypedDict):
     reloaded: float
 
 
-class _Position(TypedDict):
-    used: int
-    fetched: int
-    started_over: list[bool]
-
-
 class DataState(TypedDict):
     train: _StageState
     validation: _StageState
-    position: _Position | None
+    position: Position | None
     """None between two epochs' batches."""
     epoch_length: int | None
     is_complete: bool
 
 
-class Data:
+class Data(Part):
+    is_of_one_rank = False
+
     def __init__(self, run: Run, model: Belongings) -> None:
-        self._run, self._trainer, self._model = run, run.trainer, model
-        self._fit_loop = run.trainer.fit_loop
-        self._loops: dict[Stage, _FitLoop | _EvaluationLoop] = {
-            "train": self._fit_loop,
-            "validation": self._fit_loop.epoch_loop.val_loop,
-        }
+        self._run, self._trainer, self._loops, self._model = run, run.trainer, run.host.loops, model
+        self.loaders = Loaders(run.host)
         self._followed: dict[Stage, list[FollowedLoader]] = {"train": [], "validation": []}
         self._builds: dict[Stage, Callable[[Saving], _Build]] = {}
         self._epoch_length: int | None = None
@@ -76,9 +60,8 @@ class Data:
 
     # Following
 
-    def loaders(self) -> list[object]:
-        combined = (loop._combined_loader for loop in self._loops.values())
-        return [loader for each in combined if each is not None for loader in each.flattened]
+    def all_loaders(self) -> list[Iterable[object]]:
+        return [loader for stage in STAGES for loader in self.loaders.of(stage)]
 
     def followed(self) -> list[FollowedLoader]:
         return [*self._followed["train"], *self._followed["validation"]]
@@ -87,8 +70,7 @@ class Data:
         return next((each.source.opening for each in self.followed() if each.source.opening is not None), None)
 
     def _follow(self, stage: Stage) -> list[FollowedLoader]:
-        combined = self._loops[stage]._combined_loader
-        loaders = [] if combined is None else combined.flattened
+        loaders = self.loaders.of(stage)
         if list(map(id, loaders)) != [id(followed.loader) for followed in self._followed[stage]]:
             self._followed[stage] = [self._stand_in(loader, stage) for loader in loaders]
         return self._followed[stage]
@@ -98,35 +80,29 @@ class Data:
         kind: Kind = "replayed" if stage == "validation" and kind_of(loader) == "stateful" else kind_of(loader)
         return FollowedLoader(loader, kind, partial(data_scope, self._run.lightning, kind == "stateful"))
 
-    def iterate(self, combined: "CombinedLoader", iterate: Callable[[], T]) -> T:
+    def iterate(self, combined: object, iterate: Callable[[], T], is_resume_next: bool) -> T:
         """Run ``iter(combined)`` with our stand-ins in the place of the user's loaders."""
-        stage = next((stage for stage, loop in self._loops.items() if loop._combined_loader is combined), None)
-        if stage is None:
+        if (stage := self.loaders.stage_of(combined)) is None:
             return iterate()
-        loaders, followed = combined._flattened, self._follow(stage)
-        is_training = stage == "train"
+        followed, is_training = self._follow(stage), stage == "train"
         for each in followed:
-            each.is_dormant = is_training and self.awaited is not None and not self._run.is_tuning
+            has_length = hasattr(getattr(each.loader, "dataset", each.loader), "__len__")
+            each.is_dormant = is_training and self.awaited is not None and is_resume_next
             each.source.has_siblings = is_training and len(followed) > 1
-            each.source.lookahead = int(is_training and float("inf") in (combined.limits or ()))
-            each.source.lookahead |= is_training and not hasattr(
-                getattr(each.loader, "dataset", each.loader), "__len__"
-            )
+            each.source.lookahead = int(is_training and (self.loaders.is_length_unknown or not has_length))
             each.begin_epoch()
-        combined._flattened = followed
-        try:
+        with self.loaders.replaced(stage, followed):
             return iterate()
-        finally:
-            combined._flattened = loaders
 
     def set_up(self, loop: object, set_up: Callable[[], None]) -> None:
         """Wraps Lightning's call of the hook that gives the loaders."""
-        stage = next((stage for stage, each in self._loops.items() if each is loop), None)
-        if stage is None or not (self._loops[stage]._combined_loader is None or self._is_stale(stage)):
+        stage = self.loaders.stage_of(loop)
+        if stage is None or (self.loaders.are_built(stage) and not self.loaders.are_stale(stage)):
             return set_up()
         if self.awaited is not None and (build := self.awaited[stage]["build"]) is not None:
             self._builds[stage] = lambda _: build
-            with self._as_at(build):
+            with undisturbed(), self.loaders.as_in_epoch(build["epoch"]):
+                self._model.put_back({path: each for path, each in build["belongings"].items() if each[0] == "global"})
                 return set_up()
         epoch, entries = self._trainer.current_epoch, global_entries()
         view = self._model.look() if self._model.baseline else None
@@ -135,47 +111,18 @@ class Data:
         )
         return set_up()
 
-    def _is_stale(self, stage: Stage) -> bool:
-        every = self._run.host.epochs_between_reloads
-        return bool(every and self._trainer.current_epoch - getattr(self._loops[stage], _RELOADED[stage]) >= every)
-
-    @contextmanager
-    def _as_at(self, build: _Build) -> Iterator[None]:
-        epochs = self._fit_loop.epoch_progress.current
-        now = epochs.state_dict()
-        with undisturbed():
-            self._model.put_back({path: each for path, each in build["belongings"].items() if each[0] == "global"})
-            epochs.load_state_dict(dict.fromkeys(now, build["epoch"]))
-            try:
-                yield
-            finally:
-                epochs.load_state_dict(now)
-
-    def end_epoch(self, is_cut_short: bool) -> Iterator[str]:
+    def end_epoch(self) -> Iterator[str]:
         """A loader's own state can go on acting after the pass that it was for."""
-        length, before = self._fit_loop.epoch_loop.batch_progress.current.ready, self._epoch_length
+        length, before = self._loops.batches_begun, self._epoch_length
         is_checked, self._epochs_to_check = self._epochs_to_check > 0, max(0, self._epochs_to_check - 1)
-        if is_cut_short or length == self._epoch_length:
+        if self._loops.is_cut_short or length == self._epoch_length:
             return
         self._epoch_length = length
-        if is_checked and before is not None and length < min(before, self._fit_loop.max_batches):
+        if is_checked and before is not None and length < min(before, self._loops.epoch_length):
             self._epochs_to_check = 0
             yield f"epoch {self._trainer.current_epoch} had {length} batches, where an earlier one had {before}"
 
     # Saving
-
-    @property
-    def _fetcher(self) -> "_DataFetcher":
-        return cast("_DataFetcher", self._fit_loop._data_fetcher)
-
-    @property
-    def _modes(self) -> "_ModeIterator":
-        return cast("_ModeIterator", self._fetcher.combined_loader._iterator)
-
-    def _unused(self) -> int:
-        """Batches that were fetched and not trained on. A step that fetches for itself leaves none."""
-        trained = self._fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
-        return int(self._fetcher.fetched - trained) if hasattr(self._fetcher, "prefetch_batches") else 0
 
     def ask_for_states(self, ask: Callable[[], T]) -> T:
         with ExitStack() as undo:
@@ -190,31 +137,28 @@ class Data:
 
     def freeze(self, place: Place) -> Frozen:
         """Within an epoch, the training data does not move between this and the save."""
-        progress = self._fit_loop.epoch_loop.batch_progress.current
-        has_ended = self._fit_loop.epoch_loop._num_ready_batches_reached() and progress.ready == progress.processed  # type: ignore[attr-defined]
-        is_within_epoch = place not in ("epoch", "loaders", "epoch end") and not has_ended
+        is_within_epoch = place not in ("epoch", "loaders", "epoch end") and not self._loops.has_done_last_batch
         train = self._follow("train")
         for current in filter(None, (each.current_pass() for each in train)):
-            current.forget_used(self._unused() if is_within_epoch else 0)
+            current.forget_used(self.loaders.unused_batches if is_within_epoch else 0)
         between = {
-            stage: [each.freeze_between_passes() for each in self._follow(stage)] for stage in _STAGES[is_within_epoch:]
+            stage: [each.freeze_between_passes() for each in self._follow(stage)] for stage in STAGES[is_within_epoch:]
         }
         builds = dict(self._builds)
-        reloaded = {stage: getattr(self._loops[stage], _RELOADED[stage]) for stage in _STAGES}
+        reloaded = {stage: self.loaders.reloaded_in(stage) for stage in STAGES}
 
         def finish(saving: Saving) -> DataState:
             position, loaders = None, {stage: [each(saving) for each in between[stage]] for stage in between}
             if is_within_epoch:
-                used, started_over = self._modes._idx - self._unused(), list(getattr(self._modes, "_consumed", []))
-                position = _Position(used=used, fetched=self._fetcher.fetched, started_over=started_over)
-                loaders["train"] = [each.state_within_pass(used, saving) for each in train]
+                position = self.loaders.position()
+                loaders["train"] = [each.state_within_pass(position["used"], saving) for each in train]
             train_state, validation_state = (
                 _StageState(
                     loaders=loaders[stage],
                     build=builds[stage](saving) if stage in builds and loaders[stage] else None,
                     reloaded=reloaded[stage],
                 )
-                for stage in _STAGES
+                for stage in STAGES
             )
             return DataState(
                 train=train_state,
@@ -230,30 +174,24 @@ class Data:
 
     def rebuild(self, saved: DataState) -> None:
         """Give each loop the loaders that it had, before any hook gets to see them."""
-        for stage, loop in self._loops.items():
+        for stage in STAGES:
             build = saved[stage]["build"]
             is_reloaded = bool(self._run.host.epochs_between_reloads)
             had_state = is_reloaded and build is not None and any(path[0] for path in build["belongings"])
             if had_state or (build is None and stage == "validation"):
-                loop._combined_loader = None
-            if (
-                build is not None
-                and loop._combined_loader is None
-                and (stage == "train" or self._trainer.enable_validation)
-            ):
+                self.loaders.drop(stage)
+            is_wanted = stage == "train" or self._trainer.enable_validation
+            if build is not None and is_wanted and not self.loaders.are_built(stage):
                 if had_state:
                     self._model.restore(build["belongings"], [])
-                self._trainer.validating = stage == "validation"
-                self._trainer.training = stage == "train"
-                loop.setup_data()
-                self._trainer.training = True
-            setattr(loop, _RELOADED[stage], saved[stage]["reloaded"])
+                self.loaders.build(stage)
+            self.loaders.set_reloaded_in(stage, saved[stage]["reloaded"])
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         """Prepare the loaders, so that the next ``iter`` of each continues where the saved run was."""
         saved, self.awaited = cast("DataState", state), None
         self._epoch_length, self._epochs_to_check = saved["epoch_length"], 0
-        for stage in _STAGES:
+        for stage in STAGES:
             followed, states = self._follow(stage), self._fitted(saved, stage, notes)
             stateful = (each for each in followed if each.source.kind == "stateful")
             in_file = dict(zip(map(id, stateful), self.states_in_file, strict=False))
@@ -263,8 +201,8 @@ class Data:
                 self._epochs_to_check |= 2 * each.has_loaded_own_state
             saved[stage]["loaders"] = states
         if saved["position"] is not None:
-            self._continue_epoch(saved["position"], saved["train"]["loaders"])
-        for stage in _STAGES:
+            self.loaders.continue_at(saved["position"], are_same_loaders=bool(saved["train"]["loaders"]))
+        for stage in STAGES:
             for each, loader_state in zip(self._followed[stage], saved[stage]["loaders"], strict=False):
                 each.belongings.restore(loader_state["belongings"], notes)
 
@@ -272,7 +210,7 @@ class Data:
         """The saved states, as far as they fit today's loaders."""
         followed, states = self._follow(stage), saved[stage]["loaders"]
         position = saved["position"] if stage == "train" else None
-        if self._is_stale(stage) and position is None:
+        if self.loaders.are_stale(stage) and position is None:
             notes = []  # they are about to be replaced, so a difference means nothing
         if states and len(states) != len(followed):
             notes.append(f"the number of {stage} loaders was {len(states)} and is now {len(followed)}")
@@ -285,24 +223,13 @@ class Data:
             not states or differences.keys() - approximation.WORKER_SETTINGS or len(set(world_sizes)) > 1
         ):
             used = approximation.rescaled(position["used"], pairs[0], *world_sizes) if pairs else 0
-            position["used"] = position["fetched"] = used = int(min(used, self._fit_loop.max_batches - 1))
-            progress = self._fit_loop.epoch_loop.batch_progress.current
-            progress.load_state_dict(dict.fromkeys(progress.state_dict(), used))
+            position["used"] = position["fetched"] = used = int(min(used, self._loops.epoch_length - 1))
+            self.loaders.set_batches_done(used)
         if differences or len(set(world_sizes)) > 1:
             is_same_data = not differences.keys() & approximation.DATA_SETTINGS
             used = 0 if position is None else position["used"]
             return [approximation.approximate(state, each, used, is_same_data) for each, state in pairs]
         return states
-
-    def _continue_epoch(self, position: _Position, states: list[LoaderState]) -> None:
-        fetcher = self._fetcher
-        iter(fetcher)
-        done = self._fit_loop.epoch_loop.batch_progress.current.ready
-        fetcher.fetched += done if hasattr(fetcher, "prefetch_batches") else position["fetched"]
-        fetcher.done |= fetcher.length is not None and fetcher.fetched >= fetcher.length
-        self._modes._idx += position["used"]
-        if states and position["started_over"] and hasattr(self._modes, "_consumed"):
-            self._modes._consumed = position["started_over"]
 
     def _watch_replay(self, numbers: range) -> Iterator[int]:
         from tqdm.auto import tqdm  # late, to keep activation short
@@ -311,7 +238,7 @@ class Data:
         is_shown = bool(numbers) and self._trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None)
         with tqdm(numbers, desc="Replaying to the stop", unit="batch", disable=not is_shown) as shown:
             for number in shown:
-                self._run.stop_if_alone()
+                self._run.safe_points.stop_if_alone()
                 self._run.note_progress()
                 yield number
 

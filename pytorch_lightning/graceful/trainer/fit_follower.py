@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
 
 import torch
 
+from ..lightning_internals.loaders import loader_states_in
 from ..snapshot import stored
 from ..snapshot.attribute_values import MAX_ATTRIBUTE_BYTES
-from ..snapshot.belongings import View
 from ..snapshot.generators import undisturbed
 from ..snapshot.part import Place, Saving, noting_errors
 from ..snapshot.passes import kind_of
@@ -24,75 +23,33 @@ class Follower:
     """A stop can cut short a validation or the start of a loader. It then counts as a stop just before them."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._trainer = run, run.trainer
-        self._fit_loop, self._epoch_loop = run.trainer.fit_loop, run.trainer.fit_loop.epoch_loop
+        self._host, self._trainer = run.host, run.trainer
         self.parts = Parts(run)
         self.has_baseline = False
         self._bookmark: Bookmark | None = None
-        self._changed_by_sanity_check: tuple[View, View] | None = None
         self._notes: list[str] = []
-
-    @contextmanager
-    def sanity_check(self) -> Iterator[None]:
-        """A resume may skip it, so what it changes has to be saved."""
-        before = self.parts.belongings.look()
-        yield
-        self._changed_by_sanity_check = before, self.parts.belongings.look()
 
     def take_baseline(self) -> None:
         """After ``on_train_start``, which a resume calls too."""
         self.has_baseline = True
         with noting_errors("the state at the start could not be read", self._notes):
-            self.parts.modes.take_baseline()
-            self.parts.gradients.follow_steps()
-            self.parts.belongings.take_baseline(self._changed_by_sanity_check)
-            self.parts.attributes.unsaved.take_baseline()
-        self._changed_by_sanity_check = None
+            self.parts.take_baselines()
 
     @contextmanager
     def before(self, place: Place) -> Iterator[None]:
         """An exception leaves the bookmark where it is."""
         # Epochs can be as short as a step, so their start must cost next to nothing.
         at_risk = {"epoch": ["loops"], "loaders": ["data", "random generators"]}.get(place, list(self.parts.all))
-        is_reloading = place == "epoch" and self._run.host.epochs_between_reloads
+        is_reloading = place == "epoch" and self._host.epochs_between_reloads
         self._bookmark = Bookmark(self.parts.all, place, self.parts.all if is_reloading else at_risk)
         yield
         self._bookmark = None
-
-    @property
-    def batches(self) -> int:
-        return int(self._epoch_loop.batch_progress.total.processed)  # type: ignore[attr-defined]
-
-    @property
-    def has_done_all(self) -> bool:
-        """The batches that ``max_steps`` and ``max_epochs`` allow."""
-        trainer = self._trainer
-        epochs = trainer.fit_loop.epoch_progress.current.ready
-        is_last_epoch = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= epochs
-        return 0 <= trainer.max_steps <= trainer.global_step or (
-            is_last_epoch and self._epoch_loop._num_ready_batches_reached()
-        )
-
-    @property
-    def is_stopping(self) -> bool:
-        trainer = self._trainer
-        return 0 <= trainer.max_steps <= trainer.global_step or (trainer.should_stop and self._fit_loop._can_stop_early)
-
-    @property
-    def is_cut_short(self) -> bool:
-        return self.is_stopping and not self._epoch_loop._num_ready_batches_reached()
 
     def place(self, hook: str | None = None) -> Place:
         if self._bookmark is not None:
             is_over = self._bookmark.place == "validation" and hook == "on_validation_end"
             return "validation end" if is_over else self._bookmark.place
-        for place, progress in (
-            ("epoch end", self._fit_loop.epoch_progress),
-            ("batch end", self._epoch_loop.batch_progress),
-        ):
-            if progress.current.processed > progress.current.completed:  # type: ignore[attr-defined]
-                return cast("Place", place)
-        return "batch"
+        return self._host.loops.open_end or "batch"
 
     def pack(self, checkpoint: Mapping[str, object], saving: Saving, hook: str | None) -> stored.Packed:
         """This rank's snapshot, for a checkpoint that Lightning has just put together."""
@@ -117,10 +74,8 @@ class Follower:
         return stored.pack(Snapshot(place, {}, attempt.notes[-1:]))
 
     def _loader_states(self, checkpoint: Mapping[str, object]) -> dict[int, object]:
-        loops = cast("dict[str, dict[str, dict[str, list[object]]]]", checkpoint.get("loops", {}))
-        states = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-        loaders = () if self._fit_loop._combined_loader is None else self._fit_loop._combined_loader.flattened
-        return dict(zip((id(each) for each in loaders if kind_of(each) == "stateful"), states, strict=False))
+        stateful = (each for each in self.parts.data.loaders.of("train") if kind_of(each) == "stateful")
+        return dict(zip(map(id, stateful), loader_states_in(checkpoint), strict=False))
 
 
 def _size(weights: object) -> int:

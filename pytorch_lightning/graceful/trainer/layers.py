@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
-from .namespace import NEWEST, OLDEST, Namespace
-from .patch import EXACT_RESUME, RANKS, SAFE_SAVES, SAFE_STOPS, TEARDOWN, WORKERS, Mismatch, Patch
+from ..lightning_internals import seams
+from ..lightning_internals.namespace import NEWEST, OLDEST, Namespace
+from ..seam import Mismatch
+from .patch import EXACT_RESUME, RANKS, SAFE_SAVES, SAFE_STOPS, TEARDOWN, WORKERS, Patch
 
 # Innermost first: a layer's wrappers go around those before it. Each has its patches, and the layer that it needs.
 # They are imported by name, since a module that an unknown version breaks must cost only its own layer.
@@ -50,11 +52,12 @@ def _patches_of(lightning: Namespace, name: str, source: str) -> Sequence[Patch]
 
     # It gets `apply_layers` because a spawned rank unpickles its Trainer, so that no entry point runs there.
     enter = partial(entering, lightning, apply_layers)
-    return (Patch(".trainer.call:_call_and_handle_interrupt", "trainer trainer_fn", enter), *patches)
+    return (Patch(seams.CALL, enter), *patches)
 
 
 def _apply(lightning: Namespace, patches: Sequence[Patch]) -> None:
-    for patch in [patch for patch in patches if patch.is_present(lightning) and patch not in _shared]:
-        patch.apply(lightning)
-        if not patch.target.startswith((".", "fabric.")):  # both of Lightning's names use the same torch
+    for patch in [patch for patch in patches if patch.seam.is_present(lightning.get) and patch not in _shared]:
+        if patch.wrap is not None:
+            patch.seam.patch(lightning.get, patch.wrap)
+        if not patch.seam.target.startswith((".", "fabric.")):  # both of Lightning's names use the same torch
             _shared.add(patch)

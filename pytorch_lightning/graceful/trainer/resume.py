@@ -4,31 +4,23 @@ Lightning's own restart logic guesses the place from its counters, and replays o
 is known, so that logic is switched off and the loops are entered as if they had never been left.
 """
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 
+from ..lightning_internals.loggers.continuing import rewind_logs, rewound_loggers
+from ..lightning_internals.reentry import Reentry
 from ..snapshot import approximation
 from ..snapshot.snapshot import Snapshot
 from ..snapshot.stored import Header
 from ..stopping.run import Run
-from ..stopping.shadowing import shadowed
 from .fit_data import DataState
 from .fit_follower import Follower
-from .fit_parts import LoopsState, counters_of
-from .leftovers import end_restart
-from .loggers import rewind_logs, rewound_loggers
+from .fit_parts import LoopsState
 from .resume_hooks import OwedHooks, silenced
-
-if TYPE_CHECKING:
-    from pytorch_lightning.loops.fetchers import _DataFetcher
-
-_OF_ONE_RANK = ("attributes", "gradients", "logged values", "random generators")
 
 
 class Resume:
@@ -37,15 +29,15 @@ class Resume:
     def __init__(
         self, run: Run, follower: Follower, checkpoint: Mapping[str, object], snapshot: Snapshot, saved_ranks: int
     ) -> None:
-        self._run, self._trainer, self._follower, self._parts = run, run.trainer, follower, follower.parts
-        self._fit_loop, self._epoch_loop = run.trainer.fit_loop, run.trainer.fit_loop.epoch_loop
+        self._trainer, self._follower, self._parts = run.trainer, follower, follower.parts
+        self._loops, self._reentry = run.host.loops, Reentry(run.host)
         self._snapshot, self.place = snapshot, snapshot.place
-        self._hooks = OwedHooks(run.trainer, run.lightning, checkpoint)
-        self._loops, self._data = cast("LoopsState", snapshot.parts["loops"]), cast("DataState", snapshot.parts["data"])
+        self._hooks = OwedHooks(run.host, checkpoint)
+        self._saved = cast("LoopsState", snapshot.parts["loops"])
+        self._data = cast("DataState", snapshot.parts["data"])
         self._is_borrowed = run.trainer.global_rank >= saved_ranks
         self._saved_ranks = saved_ranks
         self._is_unfinished = self._is_in_first_epoch = True
-        self._was_restarting = False
         self._rewound: list[object] = []
         self.notes = list(snapshot.notes)
         self._parts.data.awaited = self._data
@@ -62,84 +54,55 @@ class Resume:
 
     def obstacle(self, header: Header | None, is_unfinished: bool) -> str | None:
         """Why Lightning's own resume has to serve after all. Empty if there is nothing left to train."""
-        trainer, self._is_unfinished = self._trainer, is_unfinished
-        batches = self._epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
-        if header is not None and (header["epoch"], header["step"], header["batches"]) != (
-            trainer.current_epoch,
-            trainer.global_step,
-            batches,
-        ):
+        trainer, loops, self._is_unfinished = self._trainer, self._loops, is_unfinished
+        counted = (trainer.current_epoch, trainer.global_step, loops.batches_done)
+        if header is not None and (header["epoch"], header["step"], header["batches"]) != counted:
             return "its counters were changed after it was saved"
-        self._loops["should_stop"] &= is_unfinished
-        is_out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
-        epochs = vars(self._fit_loop.epoch_progress.current)["processed"]
-        is_out_of_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= epochs
-        if (not is_unfinished and (is_out_of_steps or is_out_of_epochs)) or (
-            trainer.should_stop and self._fit_loop._can_stop_early
-        ):
+        self._saved["should_stop"] &= is_unfinished
+        if (not is_unfinished and (loops.is_out_of_steps or loops.is_out_of_epochs)) or loops.is_stopping_early:
             return ""
         is_cut_short = header is not None and header["is_cut_short"] and self.place == "epoch end"
-        if is_cut_short and not (is_out_of_steps or self._loops["should_stop"]):
+        if is_cut_short and not (loops.is_out_of_steps or self._saved["should_stop"]):
             return "a limit had cut its epoch short"
         return None
 
     def abandon(self) -> None:
         self._parts.data.awaited = None
-        if self._fit_loop._data_fetcher is not None:  # it was started while the loaders were dormant
-            iter(self._fit_loop._data_fetcher)
+        self._parts.data.loaders.start_over()  # their pass was begun while they were dormant
 
     def enter_fit_loop(self, world_size_before: int | None) -> None:
-        trainer, data = self._trainer, self._parts.data
-        self._was_restarting = self._fit_loop.restarting
-        end_restart(self._fit_loop)
+        self._reentry.take_over()
         for name, tensor in self._tensors().items() if self._doubles else ():
             if name in self._doubles and tensor.shape == self._doubles[name].shape:
                 tensor.detach().copy_(self._doubles.pop(name))
-        data.states_in_file = list(self._fit_loop._combined_loader_states_to_load)
-        self._fit_loop._combined_loader_states_to_load = []
+        self._parts.data.states_in_file = self._parts.data.loaders.take_saved_states()
         self._fit_to_ranks(world_size_before or self._saved_ranks)
-        counters = counters_of(trainer)
-        for name, state in self._loops.get("counters", {}).items():
-            counters[name].load_state_dict(state)
+        self._loops.load_counters(self._saved.get("counters", {}))
         if self.place == "batch":  # a batch that had begun is done again
-            batches = self._epoch_loop.batch_progress
-            batches.is_last_batch &= self._data["position"] is None
-            for tracker in (batches.current, batches.total):
-                vars(tracker).update(dict.fromkeys(("ready", "started"), vars(tracker)["processed"]))
+            self._reentry.take_back_begun_batch(is_within_epoch=self._data["position"] is not None)
         elif self.place == "epoch end":  # Lightning counts it again
-            for tracker in (self._fit_loop.epoch_progress.current, self._fit_loop.epoch_progress.total):
-                vars(tracker)["processed"] -= 1
-        self._loops["counters"] = {name: counter.state_dict() for name, counter in counters.items()}
+            self._reentry.take_back_epoch_end()
+        self._saved["counters"] = self._loops.counters()
         # Lightning seeds the DistributedSampler of a reloaded loader with it.
-        if self._loops["global_seed"] is not None and not self._is_borrowed:
-            os.environ["PL_GLOBAL_SEED"] = self._loops["global_seed"]
+        if self._saved["global_seed"] is not None and not self._is_borrowed:
+            os.environ["PL_GLOBAL_SEED"] = self._saved["global_seed"]
 
     def _fit_to_ranks(self, before: int) -> None:
         self._parts.data.world_size_before = before
         if before != self._trainer.world_size:
             self.notes.append(f"the world size was {before} and is now {self._trainer.world_size}")
-        # All ranks must have the same logged values, or they would wait for each other's totals.
-        for name in (
-            _OF_ONE_RANK if self._is_borrowed else ("logged values",) * (self._saved_ranks != self._trainer.world_size)
-        ):
-            self._snapshot.parts.pop(name, None)
+        if self._saved_ranks != self._trainer.world_size:
+            # All ranks must have the same logged values, or they would wait for each other's totals.
+            self._snapshot.parts.pop("logged values", None)
+        for name, part in self._parts.all.items():
+            if self._is_borrowed and part.is_of_one_rank:
+                self._snapshot.parts.pop(name, None)
         for stage in (self._data["train"], self._data["validation"]) if self._is_borrowed else ():
             stage["loaders"] = list(map(approximation.borrowed, stage["loaders"]))
             stage["build"] = stage["build"] and {"epoch": stage["build"]["epoch"], "belongings": {}}
 
-    @contextmanager
-    def starting_training(self) -> Iterator[None]:
-        """``on_train_start`` sees what it would in stock: Lightning's restart flag, and an ending epoch as over."""
-        epochs, ended = vars(self._fit_loop.epoch_progress.current), int(self.place == "epoch end")
-        will_validate = self._epoch_loop._should_check_val_epoch()  # or its loaders would be built an epoch early
-        epochs["processed"] += ended
-        self._fit_loop._restarting = self._was_restarting
-        try:
-            with shadowed(self._epoch_loop, "_should_check_val_epoch", partial(bool, will_validate)):
-                yield
-        finally:
-            self._fit_loop._restarting = False
-            epochs["processed"] -= ended
+    def starting_training(self) -> AbstractContextManager[None]:
+        return self._reentry.as_in_stock(has_epoch_ended=self.place == "epoch end")
 
     @property
     def has_work_left(self) -> bool:
@@ -164,20 +127,19 @@ class Resume:
             return self._load_all()
         if self.place != "epoch end":
             self._snapshot.load({name: parts[name] for name in ("modes", "attributes")}, [])
-            for loader in self._fit_loop._combined_loader.flattened:  # type: ignore[union-attr]
-                self._run.lightning.fabric.utilities.data._set_sampler_epoch(loader, trainer.current_epoch)
+            self._parts.data.loaders.tell_samplers_the_epoch()
             self._hooks.start_epoch_again()
-            before, now = self._loops["accumulate_grad_batches"], trainer.accumulate_grad_batches
+            before, now = self._saved["accumulate_grad_batches"], trainer.accumulate_grad_batches
             self.notes += [f"accumulate_grad_batches was {before} and is now {now}"] * (before != now)
         return None
 
-    def enter_batches(self, fetcher: "_DataFetcher", start_loaders: Callable[[], None]) -> None:
+    def enter_batches(self, start_loaders: Callable[[], None]) -> None:
         """The epoch loop has just set its counters to zero, and is about to call ``start_loaders``."""
         if self.place != "loaders":
             start_loaders()  # while they are dormant, for what else it sets up
         self._load_all()
         if self.place != "loaders" and self._data["position"] is None:
-            self._epoch_loop.batch_progress.is_last_batch = True
+            self._reentry.skip_to_epoch_end()
 
     def _load_all(self) -> None:
         parts = dict(self._parts.all)
@@ -186,47 +148,30 @@ class Resume:
         parts.pop("data").load_state_dict(self._data, self.notes)
         self._snapshot.load(parts, self.notes)
 
-    def finish_batch(self, fetcher: "_DataFetcher", report: Callable[[], None]) -> None:
+    def finish_batch(self, report: Callable[[], None]) -> None:
         """Does what was left of the batch. ``report`` comes first, but may still learn what cannot be done."""
-        trainer, loop, call = self._trainer, self._epoch_loop, self._run.lightning.pl.trainer.call
         if self.place == "batch end":
-            with self._hooks.only_after(self._snapshot.saver, hook := "on_train_batch_end", self.notes):
-                report()
-                trainer._logger_connector._first_loop_iter = loop.batch_idx == 0
-                call._call_callback_hooks(trainer, hook, None, None, loop.batch_idx)
-                call._call_lightning_module_hook(trainer, hook, None, None, loop.batch_idx)
-            trainer._logger_connector.on_batch_end()
-            loop.batch_progress.increment_completed()
-            with self._not_logged_twice():
-                trainer._logger_connector.update_train_step_metrics()
-            return loop.on_advance_end(fetcher)
+            return self._reentry.finish_batch(self._ending_batch(report), self._not_logged_twice())
         report()
         if self.place == "validation":
-            if getattr(trainer, "_val_check_time_interval", None) is not None:
-                vars(trainer)["_last_val_time"] = -math.inf
-            loop.on_advance_end(fetcher)
+            self._reentry.validate_again()
         elif self.place == "validation end":
-            trainer._logger_connector._first_loop_iter = loop.batch_idx == 0
-            with (
-                shadowed(loop, "_should_check_val_fx", lambda _: True),
-                shadowed(trainer.lightning_module, "on_validation_model_zero_grad", None),
-                shadowed(loop.val_loop, "run", self._finish_validation),
-            ):
-                loop.on_advance_end(fetcher)
+            self._reentry.finish_validation(self._ending_validation())
         return None
 
-    def _finish_validation(self) -> None:
-        loop, module = self._epoch_loop.val_loop, self._trainer.lightning_module
-        self._trainer._logger_connector._first_loop_iter = None
-        loop._module_mode.capture(module)
-        module.eval()
+    @contextmanager
+    def _ending_batch(self, report: Callable[[], None]) -> Iterator[None]:
+        with self._hooks.only_after(self._snapshot.saver, "on_train_batch_end", self.notes):
+            report()
+            yield
+
+    @contextmanager
+    def _ending_validation(self) -> Iterator[None]:
         with (
             self._follower.before("validation"),  # for a save in the rest of the hook
             self._hooks.only_after(self._snapshot.saver, "on_validation_end", self.notes),
-            torch.no_grad(),
         ):
-            loop._on_evaluation_end()
-        loop._on_evaluation_model_train()
+            yield
 
     @contextmanager
     def ending_epoch(self) -> Iterator[None]:

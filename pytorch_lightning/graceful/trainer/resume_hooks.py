@@ -10,24 +10,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..checkpoints.catalog import is_same_place
+from ..lightning_internals.checkpointers import save_last_file
+from ..lightning_internals.host import Host
 from ..stopping.shadowing import shadowed
-from .host import callbacks_in
-from .namespace import Namespace
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback, Trainer
-    from pytorch_lightning.callbacks import ModelCheckpoint
 
 
 class OwedHooks:
-    def __init__(self, trainer: "Trainer", lightning: Namespace, checkpoint: Mapping[str, object]) -> None:
-        self._trainer, self._pl = trainer, lightning.pl
-        self._call = lightning.pl.trainer.call
+    def __init__(self, host: Host, checkpoint: Mapping[str, object]) -> None:
+        self._host, self._trainer, self._pl = host, host.trainer, host.pl
         self.owes_last_file = False
         """A run that is continued may have been killed between the file that it resumes and its ``last.ckpt``."""
-        datamodule = getattr(trainer, "datamodule", None)
-        self._datamodule_state = deepcopy(checkpoint.get(type(datamodule).__qualname__))
+        self._datamodule_state = deepcopy(checkpoint.get(type(host.datamodule).__qualname__))
         states = checkpoint.get("callbacks")
         keys = [each.state_key for each in self._starters()]
         self._callback_states = {
@@ -35,9 +31,7 @@ class OwedHooks:
         }
 
     def _starters(self) -> "list[Callback]":
-        callbacks = (
-            each for each in callbacks_in(self._trainer) if not isinstance(each, self._pl.callbacks.ProgressBar)
-        )
+        callbacks = (each for each in self._host.callbacks if not isinstance(each, self._pl.callbacks.ProgressBar))
         return [each for each in callbacks if _overrides(each, self._pl.Callback, "on_train_epoch_start")]
 
     def start_epoch_again(self) -> None:
@@ -49,26 +43,19 @@ class OwedHooks:
                 undo.enter_context(_tensors_kept(trainer))
                 undo.enter_context(_schedule_kept(trainer))
             undo.enter_context(silenced(trainer.loggers))
-            self._call._call_callback_hooks(trainer, hook)
-            self._call._call_lightning_module_hook(trainer, hook)
+            self._host.call_hook(hook)
 
     def _reload_states(self) -> None:
         for callback in self._starters():
             if callback.state_key in self._callback_states:
                 callback.load_state_dict(self._callback_states[callback.state_key])
         if self._datamodule_state is not None:
-            self._call._call_lightning_datamodule_hook(self._trainer, "load_state_dict", self._datamodule_state)
+            self._host.call_hook_on(self._host.datamodule, "load_state_dict", self._datamodule_state)
 
     @contextmanager
     def only_after(self, saver: str | None, hook: str, notes: list[str]) -> Iterator[None]:
         """Silences the receivers of ``hook`` that came before the save, or all if nobody knows who saved."""
-        pl, module, callbacks = self._pl, self._trainer.lightning_module, callbacks_in(self._trainer)
-        receivers: list[object] = [*callbacks, module]
-        if hook == "on_train_epoch_end":
-            watching = [
-                each for each in callbacks if isinstance(each, pl.callbacks.EarlyStopping | pl.callbacks.Checkpoint)
-            ]
-            receivers = [*(each for each in receivers if not any(each is other for other in watching)), *watching]
+        pl, module, receivers = self._pl, self._trainer.lightning_module, self._host.receivers_of(hook)
         keys = [getattr(each, "state_key", None) if each is not module else "" for each in receivers]
         done = keys.index(saver) + 1 if saver in keys else len(receivers)
         with ExitStack() as undo:
@@ -81,19 +68,10 @@ class OwedHooks:
                 if lacks_batch:
                     notes.append(f"{type(receiver).__name__}.{hook} comes after the save, and needs the batch")
                 if self.owes_last_file and keys[number] == saver and isinstance(receiver, pl.callbacks.ModelCheckpoint):
-                    undo.enter_context(shadowed(receiver, hook, partial(_save_last_file, receiver)))
+                    undo.enter_context(shadowed(receiver, hook, partial(save_last_file, receiver)))
                 elif number < done or lacks_batch:
                     undo.enter_context(shadowed(receiver, hook, None))
             yield
-
-
-def _save_last_file(saver: "ModelCheckpoint", trainer: "Trainer", *_: object) -> None:
-    if saver.save_last and saver._last_checkpoint_saved not in ("", saver.last_model_path):
-        candidates = saver._monitor_candidates(trainer)
-        link = saver.format_checkpoint_name(candidates, saver.CHECKPOINT_NAME_LAST)
-        if is_same_place(link, saver._last_checkpoint_saved):  # made after the state was saved, so not known to it
-            saver.last_model_path = link
-        saver._save_last_checkpoint(trainer, candidates)
 
 
 @contextmanager

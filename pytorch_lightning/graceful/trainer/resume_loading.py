@@ -8,10 +8,10 @@ from ..checkpoints import markers, slurm
 from ..checkpoints.catalog import REQUEUE_NAME, Catalog, is_same_place
 from ..checkpoints.choice import AllDamaged, Choice, Chooser, Request
 from ..checkpoints.keeper import RunKeeper
+from ..lightning_internals.loggers.continuing import continue_logs
 from ..snapshot import stored
 from ..snapshot.stored import Header
 from ..stopping.console import announce, warn
-from .loggers import continue_logs
 from .resume import Resume
 
 _MOST_REASONS = 8

@@ -1,40 +1,40 @@
 """The patches of the layer "exact resume"."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ..checkpoints.keeper import ORDINAL
+from ..lightning_internals import seams
+from ..lightning_internals.loggers.files import add_columns, noting_choice
 from ..snapshot.worker_states import worker_states_of
 from ..stopping.report import last_report
-from ..stopping.run import Keeper, Run, current_run
+from ..stopping.run import Run, current_run
+from ..torch_internals import seams as torch_seams
 from ..torch_internals.loader_iterators import LoaderIterator
 from ..torch_internals.workers import is_loader_worker
-from .loggers import LOGGER_PATCHES
-from .patch import EPOCH, EVALUATION, FIT, Patch
+from .patch import Original, Patch, during_run
 from .resume_steering import Steering
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
     from pytorch_lightning.callbacks import ModelCheckpoint
-    from pytorch_lightning.loops.fetchers import _DataFetcher
-    from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
-    from pytorch_lightning.utilities.combined_loader import CombinedLoader
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _ended_fits = [0]
-_steerings: list[Steering] = []
+_steerings: dict[Run | None, Steering] = {}
 
 
-def make_keeper(run: Run) -> Keeper:
-    _steerings.append(Steering(run))
-    return _steerings[-1]
-
-
-def _steering() -> Steering | None:
-    run = current_run()
-    return run.keeper if run is not None and isinstance(run.keeper, Steering) else None
+@contextmanager
+def steering_of(run: Run) -> Iterator[None]:
+    steering = _steerings[run] = Steering(run)
+    run.safe_points.keeper = steering.keeper
+    try:
+        yield
+    finally:
+        _steerings.pop(run).keeper.let_go()
 
 
 def _steered(
@@ -44,7 +44,7 @@ def _steered(
 
     def wrap(original: Callable[P, R]) -> Callable[P, R]:
         def replacement(*args: P.args, **kwargs: P.kwargs) -> R:
-            if (steering := _steering()) is None:
+            if (steering := _steerings.get(current_run())) is None:
                 return original(*args, **kwargs)
             return wrapper(steering, lambda: original(*args, **kwargs), *args, **kwargs)
 
@@ -57,13 +57,11 @@ def _counting_fits(original: Callable[Concatenate["Trainer", P], R]) -> Callable
     """Outside the run, since spawned ranks do not know what their launcher has done before."""
 
     def call(trainer: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        is_fit, known = trainer.state.fn == "fit", len(_steerings)
+        is_fit = trainer.state.fn == "fit"
         setattr(trainer, ORDINAL, _ended_fits[0])
         try:
             return original(trainer, *args, **kwargs)
         finally:
-            while len(_steerings) > known:
-                _steerings.pop().keeper.let_go()
             # The fit that follows a stopped one is its next life.
             report = last_report(trainer)
             _ended_fits[0] += is_fit and (report is None or report.reason in ("finished", "failed"))
@@ -92,7 +90,7 @@ def _resume_start(
     original: Callable[Concatenate[object, object, P], None],
 ) -> Callable[..., None]:
     def resume_start(connector: object, checkpoint_path: object = None, *args: P.args, **kwargs: P.kwargs) -> None:
-        if (steering := _steering()) is None:
+        if (steering := _steerings.get(current_run())) is None:
             return original(connector, checkpoint_path, *args, **kwargs)
         return steering.resume_start(checkpoint_path, lambda path: original(connector, path, *args, **kwargs))
 
@@ -108,34 +106,25 @@ def _set_up_data(steering: Steering, proceed: Callable[[], None], loop: object) 
     return steering.data.set_up(loop, proceed) if steering.follows else proceed()
 
 
-def _start_loaders(steering: Steering, proceed: Callable[[], None], loop: object, data_fetcher: "_DataFetcher") -> None:
-    steering.start_loaders(data_fetcher, proceed)
-
-
-def _advance(
-    original: "Callable[[_TrainingEpochLoop, _DataFetcher], None]",
-) -> "Callable[[_TrainingEpochLoop, _DataFetcher], None]":
+def _advance(original: Original) -> Original:
     """Every training step pays for this one, so it does without the general wrapper."""
 
-    def advance(loop: "_TrainingEpochLoop", data_fetcher: "_DataFetcher") -> None:
-        run = current_run()
-        if run is None or not isinstance(steering := run.keeper, Steering):
-            return original(loop, data_fetcher)
-        if steering.watches_batches:
-            steering.before_batch(loop)
+    def advance(loop: object, data_fetcher: object) -> None:
+        steering = _steerings.get(current_run())
+        if steering is not None and steering.watches_batches:
+            steering.before_batch()
         original(loop, data_fetcher)
-        if loop.trainer.should_stop:
+        if steering is not None and steering.trainer.should_stop:
             steering.after_batch()
-        return None
 
     return advance
 
 
-def _iterate(steering: Steering, proceed: Callable[[], object], combined: "CombinedLoader") -> object:
-    return steering.data.iterate(combined, proceed) if steering.follows else proceed()
+def _iterate(steering: Steering, proceed: Callable[[], object], combined: object) -> object:
+    return steering.iterate(combined, proceed)
 
 
-def _ask_for_states(steering: Steering, proceed: Callable[[], object], combined: "CombinedLoader") -> object:
+def _ask_for_states(steering: Steering, proceed: Callable[[], object], combined: object) -> object:
     return steering.data.ask_for_states(proceed)
 
 
@@ -177,7 +166,7 @@ def _checkpointer_saves(
 def _trainer_saves(
     steering: Steering, proceed: Callable[[], None], /, trainer: "Trainer", filepath: object, *_: object, **__: object
 ) -> None:
-    if trainer is not steering.keeper.run.trainer:
+    if trainer is not steering.trainer:
         return proceed()
     with steering.saving_to(filepath):
         return proceed()
@@ -193,49 +182,36 @@ def _just(method: Callable[[Steering, Callable[[], R]], R]) -> Callable[[Callabl
     return _steered(lambda steering, proceed, *_, **__: method(steering, proceed))
 
 
-_TRAINER = ".trainer.trainer:Trainer"
-_CONNECTOR = ".trainer.connectors.checkpoint_connector:_CheckpointConnector"
-_CHECKPOINTER = ".callbacks:ModelCheckpoint"
-_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
-
 PATCHES = (
     # Loading
-    Patch(".trainer.call:_call_and_handle_interrupt", "trainer", _counting_fits),
-    Patch(f"{_CONNECTOR}._parse_ckpt_path", "self state_fn ckpt_path", _steered(_parse_ckpt_path)),
-    Patch(f"{_TRAINER}._Trainer__setup_profiler", "self", _steered(_decide)),
-    Patch(f"{_CONNECTOR}.resume_start", "self checkpoint_path", _resume_start),
+    Patch(seams.CALL, _counting_fits),
+    Patch(seams.PARSE_CKPT_PATH, _steered(_parse_ckpt_path)),
+    Patch(seams.FIRST_USE_OF_LOGGERS, _steered(_decide)),
+    Patch(seams.LOAD_CHECKPOINT, _resume_start),
     # The loops
-    Patch(f"{_TRAINER}._run_sanity_check", "self", _steered(_sanity_check)),
-    Patch(f"{FIT}.run", "self", _just(Steering.run_fit_loop)),
-    Patch(f"{FIT}.done", "self", _just(Steering.is_fit_done)),
-    Patch(f"{FIT}.on_run_start", "self", _just(Steering.start_training)),
-    Patch(f"{FIT}.on_advance_start", "self", _just(Steering.start_epoch)),
-    Patch(f"{FIT}.on_advance_end", "self", _just(Steering.end_epoch)),
-    Patch(f"{EPOCH}.on_run_start", "self data_fetcher", _steered(_start_loaders)),
-    Patch(f"{EPOCH}.advance", "self data_fetcher", _advance),
-    Patch(f"{EVALUATION}.run", "self", _just(Steering.run_evaluation)),
+    Patch(seams.SANITY_CHECK, _steered(_sanity_check)),
+    Patch(seams.FIT_LOOP, _just(Steering.run_fit_loop)),
+    Patch(seams.IS_FIT_DONE, _just(Steering.is_fit_done)),
+    Patch(seams.START_TRAINING, _just(Steering.start_training)),
+    Patch(seams.START_EPOCH, _just(Steering.start_epoch)),
+    Patch(seams.END_EPOCH, _just(Steering.end_epoch)),
+    Patch(seams.START_LOADERS, _just(Steering.start_loaders)),
+    Patch(seams.TRAIN_BATCH, _advance),
+    Patch(seams.EVALUATION_LOOP, _just(Steering.run_evaluation)),
     # The loaders
-    Patch(f"{FIT}.setup_data", "self", _steered(_set_up_data)),
-    Patch(f"{EVALUATION}.setup_data", "self", _steered(_set_up_data)),
-    Patch(".utilities.combined_loader:CombinedLoader.__iter__", "self", _steered(_iterate)),
-    Patch(".utilities.combined_loader:CombinedLoader._state_dicts", "self", _steered(_ask_for_states)),
-    Patch(f"{_ITERATOR}.__init__", "self loader", _steered(_build_iterator)),
-    Patch(f"{_ITERATOR}._reset", "self loader first_iter", _steered(_reset_iterator)),
-    Patch("multiprocessing.process:BaseProcess.start", "self", _steered(_start_process)),
+    *(Patch(seam, _steered(_set_up_data)) for seam in seams.SET_UP_DATA),
+    Patch(seams.ITERATE, _steered(_iterate)),
+    Patch(seams.LOADER_STATES, _steered(_ask_for_states)),
+    Patch(torch_seams.BUILD_ITERATOR, _steered(_build_iterator)),
+    Patch(torch_seams.RESET_ITERATOR, _steered(_reset_iterator)),
+    Patch(torch_seams.START_PROCESS, _steered(_start_process)),
     # Saving
-    Patch(f"{_CHECKPOINTER}._save_checkpoint", "self", _steered(_checkpointer_saves)),
-    Patch(f"{_CHECKPOINTER}._should_remove_checkpoint", "self", _just(Steering.may_remove)),
-    Patch(f"{_TRAINER}.save_checkpoint", "self filepath", _steered(_trainer_saves)),
-    Patch(f"{_CONNECTOR}.dump_checkpoint", "self weights_only", _steered(_dump)),
-    *LOGGER_PATCHES,
-    # Called, and not patched
-    Patch(f"{_CONNECTOR}.hpc_save_path", "folderpath"),
-    Patch(f"{EPOCH}.on_advance_end", "self data_fetcher"),
-    Patch(f"{EVALUATION}._on_evaluation_end", "self"),
-    Patch(f"{_CHECKPOINTER}._save_last_checkpoint", "self trainer monitor_candidates"),
-    Patch(f"{_CHECKPOINTER}._ModelCheckpoint__resolve_ckpt_dir", "self trainer"),
-    Patch(".trainer.connectors.logger_connector.result:_ResultMetric", "metadata is_tensor"),
-    Patch("fabric.utilities.data:_set_sampler_epoch", "dataloader epoch"),
-    Patch(f"{_ITERATOR}._next_index", "self"),
-    Patch("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._get_data", "self"),
+    Patch(seams.CHECKPOINTER_SAVES, _steered(_checkpointer_saves)),
+    Patch(seams.MAY_REMOVE, _just(Steering.may_remove)),
+    Patch(seams.TRAINER_SAVES, _steered(_trainer_saves)),
+    Patch(seams.DUMP, _steered(_dump)),
+    # The loggers
+    *(Patch(seam, noting_choice) for seam in seams.NEXT_VERSION),
+    Patch(seams.ADD_COLUMNS, during_run(lambda run, *args, **kwargs: add_columns(*args, **kwargs))),
+    *map(Patch, seams.CALLED_BY_RESUME + torch_seams.CALLED_BY_RESUME),
 )

@@ -11,26 +11,20 @@ from ..checkpoints.autosave import Schedule
 from ..checkpoints.keeper import RunKeeper
 from ..snapshot.part import Place, Saving, noting_errors
 from ..stopping.console import warn
-from ..stopping.report import NamedStep
 from ..stopping.run import Run
-from .fit_parts import is_time_up, timers
 from .resume import Resume
 from .resume_loading import Loading, warn_inexact
 
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import ModelCheckpoint
-    from pytorch_lightning.loops.fetchers import _DataFetcher
-    from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
 
 T = TypeVar("T")
 _SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
 class Steering:
-    """The ``Keeper`` of a run."""
-
     def __init__(self, run: Run) -> None:
-        self._run, self._trainer = run, run.trainer
+        self._run, self.trainer, self._host, self._loops = run, run.trainer, run.host, run.host.loops
         self.keeper = RunKeeper(run)
         self.follower = self.keeper.follower
         self.data = self.follower.parts.data
@@ -46,39 +40,40 @@ class Steering:
         self.watches_batches = False
         """Most runs have nothing to do before a batch."""
 
-    checkpoint = property(lambda self: self.keeper.checkpoint)
-    awaits_step = property(lambda self: self.keeper.awaits_step)
-    will_save = property(lambda self: self.keeper.will_save)
-    can_stop_within_accumulation = property(lambda self: self.keeper.can_stop_within_accumulation)
-
-    def saving_steps(self, error: BaseException) -> Iterator[NamedStep]:
-        return self.keeper.saving_steps(error)
-
     @property
     def follows(self) -> bool:
         """A run that can neither save nor has resumed pays nothing for bookmarks."""
-        trainer, settings = self._trainer, self._run.settings
+        trainer, settings = self.trainer, self._run.settings
         if trainer.state.fn != "fit":
             return False
         is_wanted = settings.exact_resume or settings.autosave is not None or "SLURM_JOB_ID" in os.environ
-        return self.keeper.source is not None or self.keeper.will_save or (is_wanted and not self._run.host.is_dev_run)
+        return self.keeper.source is not None or self.keeper.will_save or (is_wanted and not self._host.is_dev_run)
+
+    @property
+    def _is_for_real(self) -> bool:
+        """The Tuner runs the loops too, before the training that is to be saved or resumed."""
+        return not self._run.safe_points.is_tuning
 
     @property
     def _is_training_for_real(self) -> bool:
-        return self.follows and not self._run.is_tuning
+        return self.follows and self._is_for_real
+
+    @property
+    def _next_resume(self) -> Resume | None:
+        return self._resume if self._is_for_real else None
 
     # Loading
 
     def parse_ckpt_path(self, path: object, original: Callable[[], T]) -> T | str | None:
         if path is not None and path != "last":
             return original()
-        if self._trainer.state.fn != "fit":
+        if self.trainer.state.fn != "fit":
             return (path == "last" and self._loading.choose("last").path) or original()
         self._question = lambda: self._loading.decide(path == "last", original)
         return None
 
     def decide(self) -> None:
-        if self._trainer.state.fn == "fit":
+        if self.trainer.state.fn == "fit":
             with suppress(Exception):
                 self.keeper.identity  # noqa: B018
         if self._question is not None:
@@ -88,30 +83,21 @@ class Steering:
     def resume_start(self, path: T, original: Callable[[T], None]) -> None:
         answer, self._answer = self._answer, None
         original(path or answer)  # type: ignore[arg-type]
-        connector = self._trainer._checkpoint_connector
-        if (
-            connector._loaded_checkpoint
-            and self._trainer.state.fn == "fit"
-            and not self._run.is_tuning
-            and not self.follower.has_baseline
-        ):
-            self._resume = self._loading.read(connector._loaded_checkpoint, str(connector._ckpt_path))
+        checkpoint, source = self.keeper.files.loaded()
+        if checkpoint and self.trainer.state.fn == "fit" and self._is_for_real and not self.follower.has_baseline:
+            self._resume = self._loading.read(checkpoint, source)
 
     def may_remove(self, original: Callable[[], bool]) -> bool:
         """Lightning spares the file that it resumed from, which a run that never stopped would have replaced."""
-        connector = self._trainer._checkpoint_connector
-        path = connector._ckpt_path
-        connector._ckpt_path = None if self._loading.choice.header is not None else path
-        try:
+        with nullcontext() if self._loading.choice.header is None else self.keeper.files.as_if_not_resumed():
             return original()
-        finally:
-            connector._ckpt_path = path
 
     # The loops
 
     def sanity_check(self) -> AbstractContextManager[None]:
-        is_due = self._trainer.enable_validation and self._trainer.num_sanity_val_steps
-        return self.follower.sanity_check() if is_due and self._is_training_for_real else nullcontext()
+        is_due = self.trainer.enable_validation and self.trainer.num_sanity_val_steps
+        attributes = self.follower.parts.attributes
+        return attributes.sanity_check() if is_due and self._is_training_for_real else nullcontext()
 
     def run_fit_loop(self, original: Callable[[], None]) -> None:
         if not self._is_training_for_real:
@@ -125,9 +111,9 @@ class Steering:
                 self._resume.abandon()
                 self._resume = None
         # Until a batch is done, Lightning may still be finding its way from a checkpoint that it resumes by itself.
-        keeper.batches_at_start = -1 if self._resume is not None else self.follower.batches
-        if (interval := self._run.settings.autosave) is not None and not self._run.host.is_dev_run:
-            broadcast = self._trainer.strategy.broadcast if self._trainer.world_size > 1 else None
+        keeper.batches_at_start = -1 if self._resume is not None else self._loops.batches_done
+        if (interval := self._run.settings.autosave) is not None and not self._host.is_dev_run:
+            broadcast = self.trainer.strategy.broadcast if self.trainer.world_size > 1 else None
             self._autosave = Schedule(interval, broadcast)
         self.watches_batches = self._autosave is not None
         try:
@@ -135,19 +121,15 @@ class Steering:
         finally:  # the first step may also be the last
             self._warn_of_lost_gradients()
         keeper.has_ended = True
-        if self.follower.has_done_all or not (
-            self._trainer.should_stop and is_time_up(self._trainer, self._run.lightning)
-        ):
+        if self._loops.has_done_all or not (self.trainer.should_stop and self._host.is_time_up):
             keeper.finish()
         return None
 
     def is_fit_done(self, original: Callable[[], bool]) -> bool:
-        return (
-            False if self._resume is not None and self._resume.has_work_left and not self._run.is_tuning else original()
-        )
+        return False if (resume := self._next_resume) is not None and resume.has_work_left else original()
 
     def start_training(self, original: Callable[[], None]) -> None:
-        with nullcontext() if self._resume is None or self._run.is_tuning else self._resume.starting_training():
+        with nullcontext() if (resume := self._next_resume) is None else resume.starting_training():
             original()
 
     def _before(self, place: Place) -> AbstractContextManager[None]:
@@ -169,11 +151,13 @@ class Steering:
         with self._before("epoch"):
             return original()
 
-    def start_loaders(self, fetcher: "_DataFetcher", original: Callable[[], None]) -> None:
-        resume = None if self._run.is_tuning else self._resume
-        if resume is not None:
-            resume.enter_batches(fetcher, original)
-            resume.finish_batch(fetcher, lambda: self._report(resume))
+    def iterate(self, combined: object, original: Callable[[], T]) -> T:
+        return self.data.iterate(combined, original, self._is_for_real) if self.follows else original()
+
+    def start_loaders(self, original: Callable[[], None]) -> None:
+        if (resume := self._next_resume) is not None:
+            resume.enter_batches(original)
+            resume.finish_batch(partial(self._report, resume))
         if resume is None or resume.place == "loaders":
             with self._before("loaders"):
                 original()
@@ -181,20 +165,20 @@ class Steering:
     def _report(self, resume: Resume) -> None:
         self._resume, self._resumed, self.keeper.is_placed = None, resume, True
         self.watches_batches, self._batches_until_late_notes = True, 2
-        trainer = self._trainer
+        trainer = self.trainer
         self._loading.say(f"Resuming at epoch {trainer.current_epoch}, step {trainer.global_step}.")
         if reasons := [reason for notes in self.keeper.files.gather(resume.notes) for reason in notes]:
             warn_inexact(self.keeper.source, reasons)
 
-    def before_batch(self, loop: "_TrainingEpochLoop") -> None:
-        if self._run.is_tuning:
+    def before_batch(self) -> None:
+        if not self._is_for_real:
             return
         if self._batches_until_late_notes:
             self._batches_until_late_notes -= 1
             if not self._batches_until_late_notes:
                 self._warn_late(self.follower.parts.belongings.late_notes, self.data.late_notes)
         self._warn_of_lost_gradients()
-        is_between_steps = loop.batch_progress.current.ready % self._trainer.accumulate_grad_batches == 0
+        is_between_steps = self._loops.batches_begun % self.trainer.accumulate_grad_batches == 0
         if self._autosave is not None and is_between_steps and self.keeper.has_progress:
             self._autosave.save_if_due(self.keeper.autosave)
 
@@ -213,12 +197,12 @@ class Steering:
 
     def after_batch(self) -> None:
         """``max_time`` is about to end the epoch as if it were over."""
-        trainer, keeper, follower = self._trainer, self.keeper, self.follower
+        keeper, loops = self.keeper, self._loops
         if not self._is_training_for_real or keeper.is_late or not (keeper.will_save and keeper.has_progress):
             return
-        is_due = is_time_up(trainer, self._run.lightning) and follower.is_stopping and not follower.has_done_all
-        if bool(timers(trainer, self._run.lightning)) and trainer.strategy.broadcast(is_due):
-            with follower.before("validation"):
+        is_due = self._host.is_time_up and loops.is_stopping and not loops.has_done_all
+        if bool(self._host.timers) and self.trainer.strategy.broadcast(is_due):
+            with self.follower.before("validation"):
                 try:
                     keeper.save_and_say("stop")
                 except Exception as error:
@@ -226,7 +210,7 @@ class Steering:
             keeper.is_late = True
 
     def run_evaluation(self, original: Callable[[], T]) -> T:
-        if not self._trainer.validating or not self._run.is_between_hooks:
+        if not self.trainer.validating or not self._run.safe_points.are_open:
             return original()
         with self._before("validation"):
             results = original()
@@ -238,7 +222,7 @@ class Steering:
             return original()
         if not self._batches_until_late_notes:
             self._warn_late(self.data.late_notes)  # of workers that had given no batch by then
-        if notes := list(self.data.end_epoch(self.follower.is_cut_short)):
+        if notes := list(self.data.end_epoch()):
             warn_inexact(self.keeper.source, notes)
         with nullcontext() if self._resumed is None else self._resumed.ending_epoch():
             return original()
@@ -255,7 +239,7 @@ class Steering:
 
     @contextmanager
     def saving_to(self, path: object) -> Iterator[None]:
-        self._saving = str(path), self._trainer.lightning_module._current_fx_name
+        self._saving = str(path), self._host.current_hook
         try:
             yield
         finally:
@@ -264,7 +248,7 @@ class Steering:
     def dump_checkpoint(self, is_weights_only: bool, original: Callable[[], dict[str, object]]) -> dict[str, object]:
         saving, self._saving = self._saving, None
         checkpoint = original()
-        settings, trainer = self._run.settings, self._trainer
+        settings, trainer = self._run.settings, self.trainer
         if (
             saving is None
             or is_weights_only
@@ -281,7 +265,7 @@ class Steering:
         )
         saver = self._saver.state_key if self._saver is not None and is_regular else None
         request = Saving(
-            True, False, is_regular, settings.worker_timeout, path, saver, notes=[] if is_regular else [why]
+            True, False, is_regular, settings.worker_waits.for_state, path, saver, notes=[] if is_regular else [why]
         )
         try:
             self._add_snapshot(checkpoint, request, hook)
@@ -297,6 +281,6 @@ class Steering:
         try:
             add(request)
         except Exception:
-            if not request.is_on_all_ranks or self._trainer.world_size == 1:
+            if not request.is_on_all_ranks or self.trainer.world_size == 1:
                 raise
             add(replace(request, is_on_all_ranks=False, notes=["the other ranks' state could not be added to it"]))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..checkpoints.directories import replacing_directory
 from ..checkpoints.files import save_checkpoint
 from ..configuration import SettingError, is_enabled
+from ..lightning_internals import seams
 from .patch import Patch
 
 if TYPE_CHECKING:
@@ -43,10 +44,4 @@ def _save_directory(stock: Callable[..., None]) -> Callable[..., None]:
     return save
 
 
-PATCHES = (
-    Patch("fabric.plugins.io.torch_io:_atomic_save", "checkpoint filepath", _save_file),
-    *(
-        Patch(f".strategies:{name}.save_checkpoint", "self checkpoint filepath", _save_directory)
-        for name in ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
-    ),
-)
+PATCHES = (Patch(seams.WRITE_FILE, _save_file), *(Patch(seam, _save_directory) for seam in seams.WRITE_DIRECTORY))

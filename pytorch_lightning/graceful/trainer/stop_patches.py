@@ -5,19 +5,21 @@ from functools import cache, wraps
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
 
+from ..lightning_internals import seams
+from ..lightning_internals.loops import is_at_last_batch
 from ..stopping.call import AT_SAFE_POINT
 from ..stopping.peers import Point
 from ..stopping.run import Run, current_run
-from ..torch_internals.workers import BASE_ITERATOR, RELIED_ON, is_loader_worker
-from .patch import EPOCH, EVALUATION, FIT, PREDICTION, Original, Patch, during_run
+from ..torch_internals import seams as torch_seams
+from ..torch_internals.workers import is_loader_worker
+from .patch import Original, Patch, during_run
 
 if TYPE_CHECKING:
-    from pytorch_lightning.loops.evaluation_loop import _EvaluationLoop
     from pytorch_lightning.profilers import Profiler
 
 
 def _start_epoch(run: Run, original: Original, loop: object) -> None:
-    run.before_epoch()
+    run.safe_points.before_epoch()
     original(loop)
 
 
@@ -26,7 +28,7 @@ def _train_batch(original: Original) -> Original:
 
     def advance(loop: object, data_fetcher: object) -> None:
         if (run := current_run()) is not None:
-            run.before_batch()
+            run.safe_points.before_batch()
         original(loop, data_fetcher)
 
     return advance
@@ -38,21 +40,21 @@ def _fetch(original: Original) -> Original:
             return original(loaders)
         except Exception as error:
             if not isinstance(error, StopIteration) and (run := current_run()) is not None:
-                run.blame_stop_for(error)
+                run.waiting.blame_stop_for(error)
             raise
 
     return fetch
 
 
 def _run_evaluation(run: Run, original: Original, loop: object) -> object:
-    run.in_evaluation(Point.TRAINING)
+    run.safe_points.in_evaluation(Point.TRAINING)
     return original(loop)
 
 
-def _evaluate_batch(run: Run, original: Original, /, loop: "_EvaluationLoop", *args: object, **kwargs: object) -> None:
+def _evaluate_batch(run: Run, original: Original, /, loop: object, *args: object, **kwargs: object) -> None:
     original(loop, *args, **kwargs)
-    if not loop.batch_progress.is_last_batch:  # an evaluation that is complete is worth its end
-        run.in_evaluation(Point.EVALUATED_BATCH)
+    if not is_at_last_batch(loop):  # an evaluation that is complete is worth its end
+        run.safe_points.in_evaluation(Point.EVALUATED_BATCH)
 
 
 def _save(run: Run, original: Original, /, *args: object, **kwargs: object) -> None:
@@ -89,28 +91,25 @@ def _with_short_stops(call: Original) -> Original:
     return shortened
 
 
-_COMBINED = ".utilities.combined_loader:CombinedLoader"
-
 SAFE_STOPS = (
-    Patch(f"{FIT}.on_advance_start", "self", during_run(_start_epoch)),
-    Patch(f"{EPOCH}.advance", "self data_fetcher .batch_progress", _train_batch),
-    Patch(f"{EVALUATION}.run", "self", during_run(_run_evaluation)),
-    Patch(f"{PREDICTION}.run", "self", during_run(_run_evaluation)),
-    Patch(f"{EVALUATION}._evaluation_step", "self batch .batch_progress", during_run(_evaluate_batch)),
-    Patch(f"{PREDICTION}._predict_step", "self batch .batch_progress", during_run(_evaluate_batch)),
-    Patch(f"{_COMBINED}.__iter__", "self", _fetch),
-    Patch(f"{_COMBINED}.__next__", "self", _fetch),
-    Patch(".trainer.trainer:Trainer.save_checkpoint", "self", during_run(_save)),
-    *(Patch(f".trainer.trainer:Trainer.{fn}", "", _with_short_stops) for fn in ("fit", "validate", "test", "predict")),
-    Patch(f"{EPOCH}._should_accumulate", "self"),
-    Patch(".loops.fetchers:_DataLoaderIterDataFetcher"),
+    Patch(seams.START_EPOCH, during_run(_start_epoch)),
+    Patch(seams.TRAIN_BATCH, _train_batch),
+    Patch(seams.EVALUATION_LOOP, during_run(_run_evaluation)),
+    Patch(seams.PREDICTION_LOOP, during_run(_run_evaluation)),
+    Patch(seams.EVALUATE_BATCH, during_run(_evaluate_batch)),
+    Patch(seams.PREDICT_BATCH, during_run(_evaluate_batch)),
+    Patch(seams.ITERATE, _fetch),
+    Patch(seams.FETCH, _fetch),
+    Patch(seams.TRAINER_SAVES, during_run(_save)),
+    *(Patch(seam, _with_short_stops) for seam in seams.PUBLIC_CALLS),
+    *map(Patch, seams.CALLED_BY_STOPS),
 )
 
 
 def _start_process(run: Run, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
     if not (is_loader_worker(process) and run.listener.signals):
         return start(process)
-    run.before_worker_start()
+    run.waiting.before_worker_start()
     return run.workers.start(process, lambda: start(process))
 
 
@@ -120,8 +119,8 @@ def _watch(run: Run, original: Original, /, iterator: object, loader: object, *a
 
 
 WORKERS = (
-    Patch("multiprocessing.process:BaseProcess.start", "self", during_run(_start_process)),
-    Patch(f"{BASE_ITERATOR}.__init__", "self loader", during_run(_watch)),
-    Patch(f"{BASE_ITERATOR}._reset", "self loader", during_run(_watch)),
-    *(Patch(target, parameters) for target, parameters in RELIED_ON.items()),
+    Patch(torch_seams.START_PROCESS, during_run(_start_process)),
+    Patch(torch_seams.BUILD_ITERATOR, during_run(_watch)),
+    Patch(torch_seams.RESET_ITERATOR, during_run(_watch)),
+    *map(Patch, torch_seams.CALLED_BY_WORKERS),
 )

@@ -7,18 +7,16 @@ from typing import TYPE_CHECKING
 
 from fsspec.core import url_to_fs
 
+from ..lightning_internals import seams
 from ..stopping.process import blocked, is_main_thread
 from ..stopping.report import last_report
-from ..stopping.request import Phase
 from ..stopping.run import Run
-from .leftovers import forget_unfinished_epoch
-from .patch import EVALUATION, FIT, PREDICTION, Original, Patch, during_run
+from .patch import Original, Patch, during_run
 from .tuner import search
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
     from pytorch_lightning.callbacks import OnExceptionCheckpoint, WeightAveraging
-    from pytorch_lightning.loops.fit_loop import _FitLoop
 
 
 def _enter_loops(run: Run, register_handlers: Original, connector: object) -> None:
@@ -31,8 +29,8 @@ def _enter_loops(run: Run, register_handlers: Original, connector: object) -> No
         listener.remember_handlers()
         if run.keeper is None and is_main_thread():
             _register_all_but_sigterm(lambda: register_handlers(connector))  # nobody else would requeue a SLURM job
-    run.has_entered_loops = True
-    run.request.enter(Phase.WORKING)
+    run.host.has_entered_loops = True
+    run.request.begin_working()
 
 
 def _register_all_but_sigterm(register: Callable[[], object]) -> None:
@@ -42,9 +40,9 @@ def _register_all_but_sigterm(register: Callable[[], object]) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
 
 
-def _run_fit_loop(run: Run, original: Original, loop: "_FitLoop") -> None:
-    if last_report(run.trainer) is not None and run.trainer.ckpt_path is None and not run.is_tuning:
-        forget_unfinished_epoch(loop)
+def _run_fit_loop(run: Run, original: Original, loop: object) -> None:
+    if last_report(run.trainer) is not None and run.trainer.ckpt_path is None and not run.safe_points.is_tuning:
+        run.host.loops.forget_unfinished_epoch()
     original(loop)
 
 
@@ -59,7 +57,7 @@ def _end_training(run: Run, original: Original, loop: object) -> None:
 
 
 def _run_evaluation(run: Run, original: Original, loop: object) -> object:
-    if not run.is_between_hooks:
+    if not run.safe_points.are_open:
         return original(loop)
     with suppress(Exception):  # our notes are not worth a run
         run.leftovers.enter_evaluation(loop)
@@ -86,7 +84,7 @@ def _only_after_success(
 
 
 def _swap_averaged_weights(run: Run, original: Original, callback: "WeightAveraging", module: object) -> None:
-    with run.request.during(Phase.SHIELDED):
+    with run.request.shielded():
         original(callback, module)
         if not run.request.is_ending:
             run.leftovers.note_swap(callback)
@@ -97,33 +95,22 @@ def _save_on_exception(
 ) -> None:
     """A run that has not yet restored its state must not replace the file that it was to restore it from."""
     fs, path = url_to_fs(str(callback.ckpt_path))
-    if run.has_entered_loops or not fs.exists(path):
+    if run.host.has_entered_loops or not fs.exists(path):
         original(callback, *args, **kwargs)
 
 
-_HOOK = "self trainer pl_module"
-_SIGNALS = ".trainer.connectors.signal_connector:_SignalConnector"
-_SUCCESS_ONLY = ("ModelCheckpoint", "StochasticWeightAveraging", "ModelPruning", "WeightAveraging")
-
 PATCHES = (
-    Patch(f"{_SIGNALS}.register_signal_handlers", "self .received_sigterm", during_run(_enter_loops)),
-    Patch(f"{FIT}.run", "self", during_run(_run_fit_loop)),
-    Patch(f"{FIT}.on_run_start", "self", during_run(_start_training)),
-    Patch(f"{FIT}.on_run_end", "self", during_run(_end_training)),
-    Patch(f"{EVALUATION}.run", "self", during_run(_run_evaluation)),
-    Patch(f"{PREDICTION}.run", "self", during_run(_run_evaluation)),
-    Patch(".trainer.trainer:Trainer._teardown", "self ._signal_connector", during_run(_tear_down)),
-    Patch(".trainer.call:_call_teardown_hook", "trainer", during_run(_call_teardown_hooks)),
-    *(Patch(f".callbacks:{name}.on_train_end", _HOOK, during_run(_only_after_success), True) for name in _SUCCESS_ONLY),
-    Patch(".callbacks:WeightAveraging._swap_models", "self pl_module", during_run(_swap_averaged_weights), True),
-    Patch(".callbacks:OnExceptionCheckpoint.on_exception", "self trainer", during_run(_save_on_exception), True),
-    Patch(".callbacks:LearningRateFinder.lr_find", _HOOK, during_run(search), True),
-    Patch(".callbacks:BatchSizeFinder.scale_batch_size", _HOOK, during_run(search), True),
-    Patch(".trainer.call:_call_lightning_module_hook", "trainer hook_name ._current_fx_name .profile"),
-    Patch(".trainer.call:_call_lightning_datamodule_hook", "trainer hook_name"),
-    Patch(".trainer.call:_call_strategy_hook", "trainer hook_name"),
-    Patch(".utilities.exceptions:_TunerExitException"),
-    Patch(".utilities.exceptions:SIGTERMException"),
-    Patch(".strategies.launchers:_SubprocessScriptLauncher"),
-    Patch(".strategies.launchers:_MultiProcessingLauncher"),
+    Patch(seams.REGISTER_HANDLERS, during_run(_enter_loops)),
+    Patch(seams.FIT_LOOP, during_run(_run_fit_loop)),
+    Patch(seams.START_TRAINING, during_run(_start_training)),
+    Patch(seams.END_TRAINING, during_run(_end_training)),
+    Patch(seams.EVALUATION_LOOP, during_run(_run_evaluation)),
+    Patch(seams.PREDICTION_LOOP, during_run(_run_evaluation)),
+    Patch(seams.TEAR_DOWN, during_run(_tear_down)),
+    Patch(seams.TEARDOWN_HOOKS, during_run(_call_teardown_hooks)),
+    *(Patch(seam, during_run(_only_after_success)) for seam in seams.ENDS_THAT_ASSUME_SUCCESS),
+    Patch(seams.SWAP_WEIGHTS, during_run(_swap_averaged_weights)),
+    Patch(seams.SAVE_ON_EXCEPTION, during_run(_save_on_exception)),
+    *(Patch(seam, during_run(search)) for seam in seams.SEARCHES),
+    *map(Patch, seams.CALLED_BY_TEARDOWN),
 )

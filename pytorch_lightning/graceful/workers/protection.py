@@ -3,7 +3,6 @@
 import faulthandler
 import multiprocessing
 import multiprocessing.resource_tracker
-import multiprocessing.util
 import operator
 import os
 import signal
@@ -18,18 +17,18 @@ from types import FrameType
 
 from ..stopping.guardian import SHOW_STACKS
 from ..stopping.process import CAN_BLOCK, blocked, is_main_thread, unblock
-from ..stopping.shadowing import shadowed
 from ..stopping.signals import Handler
+from ..torch_internals import processes
 from ..torch_internals.workers import die_with_parent, wrap_worker_init
 
 
 def start_with_signals_blocked(process: BaseProcess, start: Callable[[], None], signals: Collection[int]) -> None:
     """The child has to unblock them. One that was sent in the meantime is delivered then."""
-    if _start_method(process) != "forkserver":
+    if processes.start_method_of(process) != "forkserver":
         with blocked(signals):
             return start()
     # A fork server that starts now would hand our mask on to unrelated children.
-    with shadowed(process, "_name", _BlockingName(process.name, signals)):
+    with processes.pickled_with_name(process, _BlockingName(process.name, signals)):
         return start()
 
 
@@ -39,10 +38,6 @@ def start_resource_tracker(start_method: str, signals: Collection[int]) -> None:
     if fatal and CAN_BLOCK and start_method != "fork":
         with blocked(fatal):
             multiprocessing.resource_tracker.ensure_running()
-
-
-def _start_method(process: BaseProcess) -> str | None:
-    return getattr(process, "_start_method", None) or multiprocessing.get_start_method()
 
 
 @dataclass
@@ -67,13 +62,12 @@ class _Blocking:
 def protect(process: BaseProcess, relay: socket.socket, signals: Collection[int], stacks: socket.socket | None) -> None:
     """Make a worker that is about to start pass stop signals on to the main process, and live on."""
     # The kernel ties its parent-death signal to the thread that started the child, and to the fork server if any.
-    kernel_follows = sys.platform == "linux" and is_main_thread() and _start_method(process) != "forkserver"
+    kernel_follows = sys.platform == "linux" and is_main_thread() and processes.start_method_of(process) != "forkserver"
     # As `worker_init_fn`, this runs right after torch has installed a SIGTERM handler of its own.
     wrap_worker_init(process, lambda user_init: _WorkerInit(user_init, relay, signals, stacks, kernel_follows))
     # With a temporary directory of its own, a worker that is killed leaks it, and one that leaves during its first
     # batch removes it while another thread puts a socket in.
-    directory = multiprocessing.util.get_temp_dir()
-    vars(process)["_config"]["tempdir"] = directory if os.path.isdir(directory) else None
+    processes.share_temporary_directory(process)
 
 
 # The signal module takes the repr of each handler that it returns, and the user's function may have a slow one.

@@ -19,9 +19,10 @@ from ..stopping.console import warn
 from ..stopping.guardian import SHOW_STACKS
 from ..stopping.process import CAN_BLOCK, describe_exit, is_main_thread
 from ..stopping.report import Worker
-from ..stopping.request import Phase, StopRequest
+from ..stopping.request import StopRequest
 from ..stopping.signals import Listener
 from ..torch_internals import workers as torch_workers
+from ..torch_internals.processes import make_terminate_kill, restore_terminate
 from ..torch_internals.worker_shutdown import FORK_SERVER_GONE, stop_workers
 from ..torch_internals.workers import Pool
 from .protection import protect, start_resource_tracker, start_with_signals_blocked
@@ -76,7 +77,7 @@ class Workers:
         self._take_sigchld()
         protect(process, self._listener.relay, signals, self._stacks[1] if self._stacks else None)
         try:
-            with self._request.during(Phase.SHIELDED):
+            with self._request.shielded():
                 start_with_signals_blocked(process, start, {*signals, SHOW_STACKS})
         except (OSError, EOFError) as error:  # a signal to the group has killed the fork server
             self._stop_if_signalled(error)
@@ -84,16 +85,14 @@ class Workers:
         self._started.add(process)
         vars(process)["join"] = partial(self._join, weakref.ref(process))
         # torch's last resort is SIGTERM, which a protected worker survives.
-        popen = weakref.proxy(vars(process)["_popen"])
-        popen.terminate = lambda: popen.kill()  # type: ignore[attr-defined]
+        make_terminate_kill(process)
 
     def _hand_back(self) -> None:
         for pool in list(self._loaders):
             torch_workers.intercept_wait(pool, None)
         for process in list(self._started):
             del vars(process)["join"]
-            if (popen := vars(process)["_popen"]) is not None:
-                del popen.terminate
+            restore_terminate(process)
 
     # Ending them
 
@@ -106,7 +105,7 @@ class Workers:
         running = list(filter(torch_workers.is_running, list(self._loaders)))
         for pool in running:
             torch_workers.forget_persistent(self._loaders[pool](), pool)
-        return stop_workers(running, self._settings.worker_timeout)
+        return stop_workers(running, self._settings.worker_waits.to_leave)
 
     def kill(self) -> None:
         self.silence()
@@ -146,7 +145,7 @@ class Workers:
     def _unwedge(self) -> None:
         """A worker that gets stuck while it hands a batch over blocks the main thread where no timeout applies."""
         is_late = time.monotonic() - self._slice_began > _WEDGED_SECONDS
-        if is_late and self._request.signal is not None and not self._is_wedged:
+        if is_late and self._request.is_made and not self._is_wedged:
             self._is_wedged = True
             signal.pthread_kill(self._request.thread, signal.SIGCHLD)  # ours to handle, and never a press
 
@@ -154,11 +153,11 @@ class Workers:
         """torch's wait for a worker at the end of an epoch, which a stop cuts down to our deadline."""
         process, deadline = reference(), time.monotonic() + (math.inf if timeout is None else timeout)
         assert process is not None
-        patience = self._settings.worker_timeout
+        patience = self._settings.worker_waits.to_leave
         while process.exitcode is None and time.monotonic() < deadline and self._request.waited < patience:
             type(process).join(process, _SLICE_SECONDS)
         type(process).join(process, 0 if process.exitcode is not None else 0.01)
-        if process.exitcode and process.exitcode != -getattr(signal, "SIGKILL", 0) and self._request.signal is None:
+        if process.exitcode and process.exitcode != -getattr(signal, "SIGKILL", 0) and not self._request.is_made:
             warn(f"A DataLoader worker crashed after its work was done: {describe_exit(process.exitcode)}.")
 
     # Saying where they are
@@ -214,9 +213,9 @@ class Workers:
             return False
         if -signal.SIGINT in codes:
             self._request.hear(signal.SIGINT)
-        if self._request.signal is not None:
+        if self._request.is_made:
             self._request.note_cause(error)
-        return self._request.signal is not None
+        return self._request.is_made
 
 
 def _read_until_quiet(reader: socket.socket) -> str:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..snapshot.generators import undisturbed
 from ..snapshot.walk import Role, Scope, is_users
-from ..torch_internals.objects import OPTIMIZER_INTERNALS
+from ..torch_internals.objects import OPTIMIZER_INTERNALS, submodules_of
 from .host import callbacks_in
 from .namespace import Namespace
 
@@ -83,7 +83,7 @@ def data_scope(lightning: Namespace, is_stateful: bool) -> Scope:
     def internals(owner: object) -> Collection[str]:
         if issubclass(type(owner), pl.LightningModule | pl.LightningDataModule):
             parts = (torch.nn.Module, torch.utils.data.Dataset, DataLoader)
-            held = vars(owner) | vars(owner).get("_modules", {})
+            held = vars(owner) | submodules_of(owner)
             return {
                 *_internals(lightning, cast("type", type(owner))),
                 *(key for key in held if issubclass(type(held[key]), parts)),

@@ -1,37 +1,29 @@
-"""Where Lightning keeps a Trainer's checkpoints, what it calls them, and how it writes one."""
+"""Where Lightning keeps a Trainer's checkpoints, what it calls them, and how it reads and writes one."""
 
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch.distributed as dist
 
 from ..checkpoints.catalog import OUR_NAME, REQUEUE_NAME, Shelf
-from .host import callbacks_in
-from .loggers import version_directories
-from .namespace import Namespace
+from .host import Host
+from .loggers.continuing import version_directories
 
 if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
     from pytorch_lightning.callbacks import ModelCheckpoint
     from pytorch_lightning.cli import SaveConfigCallback
 
 T = TypeVar("T")
 
 
-def requeue_signal(trainer: "Trainer", lightning: Namespace) -> int | None:
-    environment = trainer._accelerator_connector.cluster_environment
-    if isinstance(environment, lightning.fabric.plugins.environments.SLURMEnvironment) and environment.auto_requeue:
-        return None if environment.requeue_signal is None else int(environment.requeue_signal)
-    return None
-
-
 class TrainerFiles:
-    def __init__(self, trainer: "Trainer", lightning: Namespace) -> None:
-        self._trainer, self._pl = trainer, lightning.pl
+    def __init__(self, host: Host) -> None:
+        self._host, self._trainer, self._pl = host, host.trainer, host.pl
 
     def _checkpointers(self) -> "list[ModelCheckpoint]":
         kind = self._pl.callbacks.ModelCheckpoint
@@ -87,6 +79,20 @@ class TrainerFiles:
     def requeue_path(self) -> str:
         return str(self._trainer._checkpoint_connector.hpc_save_path(self._trainer.default_root_dir))
 
+    def loaded(self) -> tuple[Mapping[str, object], str]:
+        """What Lightning has read for its resume, which may be nothing, and from where."""
+        connector = self._trainer._checkpoint_connector
+        return connector._loaded_checkpoint, str(connector._ckpt_path)
+
+    @contextmanager
+    def as_if_not_resumed(self) -> Iterator[None]:
+        connector = self._trainer._checkpoint_connector
+        path, connector._ckpt_path = connector._ckpt_path, None
+        try:
+            yield
+        finally:
+            connector._ckpt_path = path
+
     def dump(self) -> dict[str, object]:
         return self._trainer._checkpoint_connector.dump_checkpoint(False)
 
@@ -131,7 +137,7 @@ class TrainerFiles:
 
     def _config_savers(self) -> "list[SaveConfigCallback]":
         """By name, since the module needs jsonargparse."""
-        callbacks = cast("list[SaveConfigCallback]", callbacks_in(self._trainer))
+        callbacks = cast("list[SaveConfigCallback]", self._host.callbacks)
         return [each for each in callbacks if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__)]
 
     @property

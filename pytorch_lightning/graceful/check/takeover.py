@@ -14,10 +14,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import configure, last_report
-from ..check.checksum import checksum
-from ..check.life import Ending, Life, Step
-from ..check.silent_logger import SilentLogger
-from .host import callbacks_in
+from ..lightning_internals.host import callbacks_in
+from ..lightning_internals.loops import Loops
+from ..lightning_internals.tuner import ends_fit_after_search
+from .checksum import checksum
+from .life import Ending, Life, Step
+from .silent_logger import SilentLogger
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -63,7 +65,7 @@ def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., N
     def checked_fit(trainer: Trainer, *args: object, **kwargs: object) -> None:
         life = Life.current()
         configure(checkpoint=True, auto_resume=False, autosave="off")
-        if any(getattr(callback, "_early_exit", False) for callback in callbacks_in(trainer)):
+        if any(map(ends_fit_after_search, callbacks_in(trainer))):
             return fit(trainer, *args, **kwargs)  # the Tuner's search, not yet the training
         try:
             call = inspect.signature(fit).bind(trainer, *args, **kwargs)
@@ -103,7 +105,7 @@ def _prepare(lightning: ModuleType, trainer: Trainer) -> None:
     if isinstance(trainer.val_check_interval, int) and trainer.val_check_interval > trainer.limit_train_batches:
         trainer.val_check_interval = 1.0
     trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
-    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+    Loops(trainer).drop_minimums()
 
     # It has no state that a resume could restore, and a spawned rank can unpickle it.
     probe = lightning.Callback()

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from .log_base import Log, Mark
-from .log_files import CsvLog, TensorBoardLog, add_columns, noting_choice
-from .log_services import MlflowLog, WandbLog
-from .patch import Patch, during_run
+from .files import CsvLog, TensorBoardLog
+from .log import Log, Mark
+from .services import MlflowLog, WandbLog
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -19,13 +18,6 @@ _KINDS: dict[str, type[Log]] = {
     "MLFlowLogger": MlflowLog,
     "WandbLogger": WandbLog,
 }
-
-_CSV_WRITER = "fabric.loggers.csv_logs:_ExperimentWriter"
-LOGGER_PATCHES = (
-    Patch(".loggers:CSVLogger._get_next_version", "self", noting_choice, is_optional=True),
-    Patch(".loggers:TensorBoardLogger._get_next_version", "self", noting_choice, is_optional=True),
-    Patch(f"{_CSV_WRITER}._rewrite_with_new_header", "self fieldnames", during_run(add_columns), is_optional=True),
-)
 
 
 def version_directories(trainer: "Trainer") -> list[str]:

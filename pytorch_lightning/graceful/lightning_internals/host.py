@@ -1,13 +1,15 @@
-"""One Trainer's loops and private attributes, behind typed methods."""
+"""One Trainer's private attributes and ways of calling, behind typed methods."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
 from ..stopping.report import NamedStep
+from .loops import Loops
 from .namespace import Namespace
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback, Trainer
+    from pytorch_lightning.callbacks import Timer
     from pytorch_lightning.profilers import Profiler
     from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
@@ -26,7 +28,8 @@ class Host:
         self.pl = lightning.pl
         self.sigterm_exception: type[SystemExit] = self.pl.utilities.exceptions.SIGTERMException
         self.tuner_exit: type[Exception] = self.pl.utilities.exceptions._TunerExitException
-        self.is_torn_down = False
+        self.loops = Loops(trainer)
+        self.has_entered_loops = self.is_torn_down = False
 
     @property
     def callbacks(self) -> list["Callback"]:
@@ -51,30 +54,49 @@ class Host:
     def callbacks_of(self, kind: type[T]) -> list[T]:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]
 
-    # Where the loops are
+    @property
+    def timers(self) -> list["Timer"]:
+        return self.callbacks_of(self.pl.callbacks.Timer)
 
     @property
-    def is_in_hook(self) -> bool:
-        return self.trainer.lightning_module._current_fx_name is not None
+    def is_time_up(self) -> bool:
+        return any((left := timer.time_remaining()) is not None and left <= 0 for timer in self.timers)
 
     @property
-    def is_accumulating(self) -> bool:
-        """Whether there are gradients that no optimizer step has used yet."""
-        trainer = self.trainer
-        is_training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        return is_training and trainer.fit_loop.epoch_loop._should_accumulate()
+    def saves_pruning_as_permanent(self) -> bool:
+        return any(each._make_pruning_permanent for each in self.callbacks_of(self.pl.callbacks.ModelPruning))
+
+    # Hooks
 
     @property
-    def batches_to_step(self) -> int:
-        trainer = self.trainer
-        length = trainer.accumulate_grad_batches
-        return length - trainer.fit_loop.epoch_loop.batch_progress.current.ready % length
+    def current_hook(self) -> str | None:
+        return self.trainer.lightning_module._current_fx_name
 
-    @property
-    def is_fetching_for_a_step(self) -> bool:
-        trainer = self.trainer
-        is_within_epoch = trainer.training and trainer.fit_loop.epoch_loop.batch_progress.current.ready > 0
-        return is_within_epoch or not trainer.global_step
+    def call_hook(self, hook: str, *args: object) -> None:
+        """On the callbacks, and then on the module."""
+        self.pl.trainer.call._call_callback_hooks(self.trainer, hook, *args)
+        self.pl.trainer.call._call_lightning_module_hook(self.trainer, hook, *args)
+
+    def call_hook_on(self, receiver: object, hook: str, *args: object) -> None:
+        trainer, module, call = self.trainer, self.trainer.lightning_module, self.pl.trainer.call
+        outer_hook = module._current_fx_name
+        try:
+            if receiver is module:
+                call._call_lightning_module_hook(trainer, hook, *args)
+            elif receiver is trainer.strategy:
+                call._call_strategy_hook(trainer, hook, *args)
+            elif receiver is self.datamodule:
+                call._call_lightning_datamodule_hook(trainer, hook, *args)
+            elif callable(method := getattr(receiver, hook)):  # not profiled: a broken profiler must cost no hook
+                module._current_fx_name = hook
+                method(trainer, module, *args)
+        finally:
+            module._current_fx_name = outer_hook
+
+    def receivers_of(self, hook: str) -> list[object]:
+        """The callbacks and the module, in Lightning's order."""
+        kinds = (self.pl.callbacks.EarlyStopping, self.pl.callbacks.Checkpoint) if hook == "on_train_epoch_end" else ()
+        return sorted([*self.callbacks, self.trainer.lightning_module], key=lambda each: isinstance(each, kinds))
 
     @property
     def does_step_fetch(self) -> bool:
@@ -95,6 +117,14 @@ class Host:
         known = (strategies.launchers._SubprocessScriptLauncher, strategies.launchers._MultiProcessingLauncher)
         families = (strategies.DDPStrategy, strategies.FSDPStrategy, strategies.ModelParallelStrategy)
         return isinstance(strategy, families) and (strategy.launcher is None or type(strategy.launcher) in known)
+
+    @property
+    def requeue_signal(self) -> int | None:
+        environment = self.trainer._accelerator_connector.cluster_environment
+        slurm = self.lightning.fabric.plugins.environments.SLURMEnvironment
+        if isinstance(environment, slurm) and environment.auto_requeue and environment.requeue_signal is not None:
+            return int(environment.requeue_signal)
+        return None
 
     @property
     def spawner(self) -> "_MultiProcessingLauncher | None":

@@ -16,10 +16,8 @@ from unittest.mock import patch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from ..checkpoints.files import write_whole
-from ..stopping.run import Run
-from .log_base import Log, Mark, subdirectories
-from .patch import Original
+from ...checkpoints.files import write_whole
+from .log import Log, Mark, subdirectories
 
 if TYPE_CHECKING:
     from lightning_fabric.loggers.csv_logs import _ExperimentWriter
@@ -151,7 +149,7 @@ def _with_columns(file: str, columns: list[str]) -> bytes:
     return content.getvalue()
 
 
-def add_columns(run: Run, in_place: Original, writer: "_ExperimentWriter", fieldnames: list[str]) -> None:
+def add_columns(in_place: Callable[..., object], writer: "_ExperimentWriter", fieldnames: list[str]) -> None:
     """Lightning empties the file first, so a kill at that moment would lose the whole log."""
     try:
         write_whole(writer.metrics_file_path, _with_columns(writer.metrics_file_path, fieldnames))

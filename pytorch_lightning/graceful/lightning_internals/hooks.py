@@ -51,7 +51,7 @@ class Hooks:
             yield
 
     def _receivers(self, hook: str) -> deque[object]:
-        everyone = (*self._host.callbacks, self._trainer.lightning_module, self._trainer.strategy)
+        everyone = (*self._host.receivers_of(hook), self._trainer.strategy)
         return deque(receiver for receiver in everyone if callable(getattr(receiver, hook, None)))
 
     def _closers(self) -> list[tuple[object, str]]:
@@ -79,23 +79,7 @@ class Hooks:
                 yield f"{type(owner).__name__}.{name}", partial(getattr(owner, name), *status)
 
     def _step(self, receiver: object, hook: str, *args: object) -> NamedStep:
-        return f"{type(receiver).__name__}.{hook}", partial(self._dispatch, receiver, hook, *args)
-
-    def _dispatch(self, receiver: object, hook: str, *args: object) -> None:
-        trainer, module, call = self._trainer, self._trainer.lightning_module, self._host.pl.trainer.call
-        outer_hook = module._current_fx_name
-        try:
-            if receiver is module:
-                call._call_lightning_module_hook(trainer, hook, *args)
-            elif receiver is trainer.strategy:
-                call._call_strategy_hook(trainer, hook, *args)
-            elif receiver is self._host.datamodule:
-                call._call_lightning_datamodule_hook(trainer, hook, *args)
-            elif callable(method := getattr(receiver, hook)):  # not profiled: a broken profiler must cost no hook
-                module._current_fx_name = hook
-                method(trainer, module, *args)
-        finally:
-            module._current_fx_name = outer_hook
+        return f"{type(receiver).__name__}.{hook}", partial(self._host.call_hook_on, receiver, hook, *args)
 
 
 class _Watcher:

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, cast
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from ..snapshot.part import Frozen, Place, Saving
+from ..snapshot.part import Frozen, Part, Place, Saving
 from ..snapshot.values import Unstorable, dumps
-from .namespace import Namespace
+from .host import Host
 
 if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
     from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection
 
 _CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
@@ -38,10 +37,9 @@ class _State(TypedDict, total=False):
     batch_size: int | None
 
 
-class LoggedValues:
-    def __init__(self, trainer: "Trainer", lightning: Namespace) -> None:
-        self._trainer, self._lightning = trainer, lightning
-        self._epoch_loop = trainer.fit_loop.epoch_loop
+class LoggedValues(Part):
+    def __init__(self, host: Host) -> None:
+        self._host, self._trainer, self._epoch_loop = host, host.trainer, host.loops.epoch_loop
 
     def freeze(self, place: Place) -> Frozen:
         connector = {name: copy(getattr(self._trainer._logger_connector, name)) for name in _CONNECTOR}
@@ -89,7 +87,7 @@ class LoggedValues:
 
     def _load(self, results: "_ResultCollection", saved: dict[str, _Result]) -> None:
         trainer, modules = self._trainer, dict(self._trainer.lightning_module.named_modules())
-        classes = self._lightning.pl.trainer.connectors.logger_connector.result
+        classes = self._host.pl.trainer.connectors.logger_connector.result
         results.clear()
         for key, entry in saved.items():
             meta = classes._Metadata(**entry["options"])

@@ -1,14 +1,14 @@
 """Puts back what Lightning changes for a while and restores only when nothing goes wrong."""
 
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING
 
 from torchmetrics import Metric
 
 from .host import Host
+from .tuner import ends_fit_after_search
 
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
-    from pytorch_lightning.loops.fit_loop import _FitLoop
     from torch.nn import Module
 
 
@@ -24,7 +24,7 @@ class Leftovers:
     def enter_evaluation(self, loop: object) -> None:
         self._evaluation = loop
         self._modes = [(module, module.training) for module in self._trainer.lightning_module.modules()]
-        self._updates = [(module, module.update_count) for module, _ in self._modes if is_metric(module)]
+        self._updates = [(module, module.update_count) for module, _ in self._modes if isinstance(module, Metric)]
 
     def leave_evaluation(self) -> None:
         self._evaluation, self._modes, self._updates = None, [], []
@@ -52,8 +52,8 @@ class Leftovers:
         for averaging in host.callbacks_of(callbacks.StochasticWeightAveraging):
             self._cancel_batch_norm_epoch(averaging)
         # The Tuner takes its callback out again only when `fit` returns.
-        for finder in host.callbacks:
-            if isinstance(finder, callbacks.LearningRateFinder | callbacks.BatchSizeFinder) and finder._early_exit:
+        for finder in filter(ends_fit_after_search, host.callbacks):
+            if isinstance(finder, callbacks.LearningRateFinder | callbacks.BatchSizeFinder):
                 vars(self._trainer)["callbacks"].remove(finder)
 
     def close_progress_bars(self) -> None:
@@ -78,19 +78,3 @@ class Leftovers:
             averaging.reset_momenta()
             if averaging.momenta:
                 self._trainer.accumulate_grad_batches = averaging._accumulate_grad_batches
-
-
-def is_metric(module: object) -> TypeGuard[Metric]:
-    return isinstance(module, Metric)
-
-
-def forget_unfinished_epoch(fit_loop: "_FitLoop") -> None:
-    """Before a ``fit`` that follows a stopped one: the epoch starts over, so it must not be counted twice."""
-    for counters in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
-        vars(counters).update(dict.fromkeys(("ready", "started", "completed"), vars(counters)["processed"]))
-
-
-def end_restart(fit_loop: "_FitLoop") -> None:
-    """Loading a checkpoint tells the loops to guess their place, and to replay or skip work around it. Undo that."""
-    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
-        loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False

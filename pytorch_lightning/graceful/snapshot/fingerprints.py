@@ -48,21 +48,23 @@ class Checks:
         checksum = self._recent[-1]
         with suppress(Exception):
             checksum = of_batch(batch, checksum & 0xFFFFFFFF)
-        self._append(checksum)
-
-    def add_indices(self, indices: object) -> None:
-        if type(indices) is list and indices and type(indices[0]) is type(indices[-1]) is int:
-            try:  # every step pays for this, and `suppress` is three more calls
-                return self._append(hash((self._recent[-1], *indices)))
-            except TypeError:
-                pass
-        return self.add(indices)
-
-    def _append(self, checksum: int) -> None:
-        self._count += 1
         self._recent.append(checksum)
+        self._count += 1
         if self._count == 1:
             self._first = checksum
+
+    def add_indices(self, indices: object) -> None:
+        """Every step pays for this, so it calls nothing of ours for the usual list of numbers."""
+        if type(indices) is not list or not (indices and type(indices[0]) is type(indices[-1]) is int):
+            return self.add(indices)
+        try:
+            self._recent.append(hash((self._recent[-1], *indices)))
+        except TypeError:
+            return self.add(indices)
+        self._count += 1
+        if self._count == 1:
+            self._first = self._recent[-1]
+        return None
 
     def up_to(self, count: int) -> dict[int, int]:
         known = {1: self._first} if count and self._first is not None else {}

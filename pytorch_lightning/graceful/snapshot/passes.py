@@ -169,12 +169,11 @@ class Pass(Iterator[object]):
         if self.built is not None:
             loader_iterators.skip_now(self.built)
 
-    def __next__(self) -> object:
-        batch = self.held.popleft() if self.held else self.fetch()
-        self.served += 1
-        return batch
-
-    def fetch(self) -> object:
+    def fetch(self, is_served: bool = True) -> object:
+        """A batch that is only replayed, or is to be held, is not served."""
+        if is_served and self.held:
+            self.served += 1
+            return self.held.popleft()
         if not self._only_counts:
             self._before_fetch()
         try:
@@ -190,7 +189,10 @@ class Pass(Iterator[object]):
         self.fetched += 1
         if not self._only_counts:
             self._after_fetch(batch)
+        self.served += is_served
         return batch
+
+    __next__ = fetch
 
     def _begin_fetching(self) -> object:
         """A loader whose ``__iter__`` is a generator builds torch's iterator only now, and draws a seed for it."""

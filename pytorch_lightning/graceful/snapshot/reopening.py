@@ -38,7 +38,7 @@ class Reopening:
             self._notes.append(flaw)
         if self._saved["is_exhausted"]:  # a sampler may draw as it ends, and must not do so later
             with suppress(StopIteration):
-                opened.hold([opened.fetch()])
+                opened.hold([opened.fetch(is_served=False)])
         return opened
 
     def _new_pass(self, workers: Workers, skip: int = 0) -> Pass:
@@ -62,7 +62,7 @@ class Reopening:
             for number in numbers if is_indexed else self._watch(numbers):
                 if (from_end := saved["fetched"] - number) <= len(saved["marks"]):
                     belongings.put_back(saved["marks"][-from_end])
-                batch = opened.fetch()
+                batch = opened.fetch(is_served=False)
                 held += [batch] * (number >= used)
                 if number == 0 and saved["own_state"] is not None and not opened.checks.agree_with(saved["checks"]):
                     break

@@ -57,16 +57,13 @@ class StopRequest:
         self._cause: BaseException | None = None
         self.thread = threading.get_ident()
         self._phase = _Phase.SHIELDED
+        self.is_made = False
         self.signal: int | None = None
         self.presses = 0
         self.forced: Forced | None = None
         self.raised: BaseException | None = None
         self.is_ending = False
         self.notices: deque[str] = deque()
-
-    @property
-    def is_made(self) -> bool:
-        return self.signal is not None
 
     @property
     def waited(self) -> float:
@@ -89,7 +86,7 @@ class StopRequest:
         if self.signal is not None and presses <= self.presses:
             return False
         if self.signal is None:
-            self._requested_at, self.signal = self._clock(), signum
+            self._requested_at, self.signal, self.is_made = self._clock(), signum, True
         if presses:
             self.presses, self._pressed_at = presses, self._clock()
         if presses > 1:

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ..checkpoints.keeper import ORDINAL
 from ..lightning_internals import seams
 from ..lightning_internals.loggers.files import add_columns, noting_choice
+from ..lightning_internals.namespace import Namespace
 from ..snapshot.worker_states import worker_states_of
 from ..stopping.report import last_report
 from ..stopping.run import Run, current_run
 from ..torch_internals import seams as torch_seams
 from ..torch_internals.loader_iterators import LoaderIterator
 from ..torch_internals.workers import is_loader_worker
-from .patch import Original, Patch, during_run
+from .patch import Patch, during_run
 from .resume_steering import Steering
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ _steerings: dict[Run | None, Steering] = {}
 
 @contextmanager
 def steering_of(run: Run) -> Iterator[None]:
-    steering = _steerings[run] = Steering(run)
+    steering = _steerings[run] = Steering(run, partial(_watch_batches, run.lightning))
     run.safe_points.keeper = steering.keeper
     try:
         yield
@@ -106,18 +108,9 @@ def _set_up_data(steering: Steering, proceed: Callable[[], None], loop: object) 
     return steering.data.set_up(loop, proceed) if steering.follows else proceed()
 
 
-def _advance(original: Original) -> Original:
-    """Every training step pays for this one, so it does without the general wrapper."""
-
-    def advance(loop: object, data_fetcher: object) -> None:
-        steering = _steerings.get(current_run())
-        if steering is not None and steering.watches_batches:
-            steering.before_batch()
-        original(loop, data_fetcher)
-        if steering is not None and steering.trainer.should_stop:
-            steering.after_batch()
-
-    return advance
+@cache
+def _watch_batches(lightning: Namespace) -> None:
+    seams.TRAIN_BATCH.patch(lightning.get, _just(Steering.train_batch))
 
 
 def _iterate(steering: Steering, proceed: Callable[[], object], combined: object) -> object:
@@ -196,7 +189,7 @@ PATCHES = (
     Patch(seams.START_EPOCH, _just(Steering.start_epoch)),
     Patch(seams.END_EPOCH, _just(Steering.end_epoch)),
     Patch(seams.START_LOADERS, _just(Steering.start_loaders)),
-    Patch(seams.TRAIN_BATCH, _advance),
+    Patch(seams.TRAIN_BATCH),  # until `_watch_batches`
     Patch(seams.EVALUATION_LOOP, _just(Steering.run_evaluation)),
     # The loaders
     *(Patch(seam, _steered(_set_up_data)) for seam in seams.SET_UP_DATA),

@@ -23,7 +23,9 @@ _SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end"
 
 
 class Steering:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, watch_batches: Callable[[], None]) -> None:
+        """``watch_batches`` has ``train_batch`` called from then on. Most runs need not pay for that."""
+        self._watch_batches = watch_batches
         self._run, self.trainer, self._host, self._loops = run, run.trainer, run.host, run.host.loops
         self.keeper = RunKeeper(run)
         self.follower = self.keeper.follower
@@ -37,8 +39,6 @@ class Steering:
         self._saving: tuple[str, str | None] | None = None
         self._autosave: Schedule | None = None
         self._batches_until_late_notes = 0
-        self.watches_batches = False
-        """Most runs have nothing to do before a batch."""
 
     @property
     def follows(self) -> bool:
@@ -115,7 +115,6 @@ class Steering:
         if (interval := self._run.settings.autosave) is not None and not self._host.is_dev_run:
             broadcast = self.trainer.strategy.broadcast if self.trainer.world_size > 1 else None
             self._autosave = Schedule(interval, broadcast)
-        self.watches_batches = self._autosave is not None
         try:
             original()
         finally:  # the first step may also be the last
@@ -138,6 +137,8 @@ class Steering:
     def start_epoch(self, original: Callable[[], None]) -> None:
         if not self._is_training_for_real:
             return original()
+        if self._resume is not None or self._autosave is not None or self._host.timers:
+            self._watch_batches()
         if not self.follower.has_baseline:
             self.follower.take_baseline()
             if (header := self._loading.choice.header) is not None and self._resume is not None:
@@ -164,15 +165,20 @@ class Steering:
 
     def _report(self, resume: Resume) -> None:
         self._resume, self._resumed, self.keeper.is_placed = None, resume, True
-        self.watches_batches, self._batches_until_late_notes = True, 2
+        self._batches_until_late_notes = 2
         trainer = self.trainer
         self._loading.say(f"Resuming at epoch {trainer.current_epoch}, step {trainer.global_step}.")
         if reasons := [reason for notes in self.keeper.files.gather(resume.notes) for reason in notes]:
             warn_inexact(self.keeper.source, reasons)
 
-    def before_batch(self) -> None:
-        if not self._is_for_real:
-            return
+    def train_batch(self, original: Callable[[], None]) -> None:
+        if self._is_for_real and (self._resumed is not None or self._autosave is not None):
+            self._before_batch()
+        original()
+        if self.trainer.should_stop:
+            self._save_at_time_limit()
+
+    def _before_batch(self) -> None:
         if self._batches_until_late_notes:
             self._batches_until_late_notes -= 1
             if not self._batches_until_late_notes:
@@ -195,7 +201,7 @@ class Steering:
         if notes:
             warn_inexact(self.keeper.source, notes)
 
-    def after_batch(self) -> None:
+    def _save_at_time_limit(self) -> None:
         """``max_time`` is about to end the epoch as if it were over."""
         keeper, loops = self.keeper, self._loops
         if not self._is_training_for_real or keeper.is_late or not (keeper.will_save and keeper.has_progress):

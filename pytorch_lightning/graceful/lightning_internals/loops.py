@@ -176,4 +176,4 @@ class Loops:
 
 
 def _trackers(progress: "_BaseProgress") -> Trackers:
-    return Trackers(vars(progress)["current"], vars(progress)["total"])
+    return Trackers(progress.current, progress.total)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -200,6 +201,30 @@ def test_a_run_that_is_alive_is_not_taken_over():
     assert start(resume=None) == 0 and "still alive" in output()
     Path("go on").touch()
     assert living.result()[0] == 0
+
+
+def test_a_fit_that_ends_on_another_thread_leaves_this_one_alive():
+    has_begun, may_end = threading.Event(), threading.Event()
+    wait = At("on_train_start", lambda: (has_begun.set(), may_end.wait()))
+    other = threading.Thread(target=lambda: make_trainer(wait, enable_checkpointing=False).fit(Model(), loader()))
+
+    def outlive_the_other():
+        may_end.set()
+        other.join()
+        Path("paused").touch()
+        wait_for(Path("go on").exists)
+
+    def both():
+        other.start()
+        has_begun.wait()
+        return fit(At("on_train_batch_end", outlive_the_other, 6), resume=None)
+
+    configure(auto_resume=True)
+    living = Fork(both)
+    wait_for(Path("paused").exists)
+    began = start(resume=None)
+    Path("go on").touch()
+    assert (living.result()[0], began) == (0, 0) and "still alive" in output()
 
 
 def test_a_failed_autosave_warns_once_and_training_goes_on():

@@ -16,7 +16,7 @@ from ..stopping.run import Run, current_run
 from ..torch_internals import seams as torch_seams
 from ..torch_internals.loader_iterators import LoaderIterator
 from ..torch_internals.workers import is_loader_worker
-from .patch import Patch, during_run
+from .patch import Original, Patch, during_run
 from .resume_steering import Steering
 
 if TYPE_CHECKING:
@@ -108,9 +108,22 @@ def _set_up_data(steering: Steering, proceed: Callable[[], None], loop: object) 
     return steering.data.set_up(loop, proceed) if steering.follows else proceed()
 
 
+def _train_batch(original: Original) -> Original:
+    """Each step pays for this one, so it does without the general wrapper."""
+
+    def advance(loop: object, data_fetcher: object) -> None:
+        if (steering := _steerings.get(current_run())) is not None:
+            steering.before_batch()
+        original(loop, data_fetcher)
+        if steering is not None:
+            steering.after_batch()
+
+    return advance
+
+
 @cache
 def _watch_batches(lightning: Namespace) -> None:
-    seams.TRAIN_BATCH.patch(lightning.get, _just(Steering.train_batch))
+    seams.TRAIN_BATCH.patch(lightning.get, _train_batch)
 
 
 def _iterate(steering: Steering, proceed: Callable[[], object], combined: object) -> object:
@@ -152,7 +165,7 @@ def _start_process(steering: Steering, proceed: Callable[[], None], process: Bas
 def _checkpointer_saves(
     steering: Steering, proceed: Callable[[], None], /, checkpointer: "ModelCheckpoint", *_: object, **__: object
 ) -> None:
-    with steering.saving_by(checkpointer):
+    with steering.saves.saving_by(checkpointer):
         proceed()
 
 
@@ -161,14 +174,14 @@ def _trainer_saves(
 ) -> None:
     if trainer is not steering.trainer:
         return proceed()
-    with steering.saving_to(filepath):
+    with steering.saves.saving_to(filepath):
         return proceed()
 
 
 def _dump(
     steering: Steering, proceed: Callable[[], dict[str, object]], connector: object, weights_only: bool | None = None
 ) -> dict[str, object]:
-    return steering.dump_checkpoint(bool(weights_only), proceed)
+    return steering.saves.dump_checkpoint(bool(weights_only), proceed)
 
 
 def _just(method: Callable[[Steering, Callable[[], R]], R]) -> Callable[[Callable[..., R]], Callable[..., R]]:

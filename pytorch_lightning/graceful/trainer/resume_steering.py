@@ -1,42 +1,37 @@
-"""Steers one Trainer call through loading, resuming and saving. ``resume_patches`` says what each method wraps."""
+"""Steers one Trainer call through its loading and its loops. ``resume_patches`` says what each method wraps."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ..checkpoints.autosave import Schedule
 from ..checkpoints.keeper import RunKeeper
-from ..snapshot.part import Place, Saving, noting_errors
+from ..snapshot.part import Place, noting_errors
 from ..stopping.console import warn
 from ..stopping.run import Run
+from .ordinary_saves import OrdinarySaves
 from .resume import Resume
 from .resume_loading import Loading, warn_inexact
 
-if TYPE_CHECKING:
-    from pytorch_lightning.callbacks import ModelCheckpoint
-
 T = TypeVar("T")
-_SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
 class Steering:
     def __init__(self, run: Run, watch_batches: Callable[[], None]) -> None:
-        """``watch_batches`` has ``train_batch`` called from then on. Most runs need not pay for that."""
+        """``watch_batches`` has ``before_batch`` and ``after_batch`` called. Most runs need not pay for that."""
         self._watch_batches = watch_batches
         self._run, self.trainer, self._host, self._loops = run, run.trainer, run.host, run.host.loops
         self.keeper = RunKeeper(run)
         self.follower = self.keeper.follower
         self.data = self.follower.parts.data
+        self.saves = OrdinarySaves(self.keeper, lambda: self._is_training_for_real)
         self._loading = Loading(self.keeper)
         self._resume: Resume | None = None
         self._resumed: Resume | None = None
         self._question: Callable[[], object] | None = None
         self._answer: object = None
-        self._saver: ModelCheckpoint | None = None
-        self._saving: tuple[str, str | None] | None = None
         self._autosave: Schedule | None = None
         self._batches_until_late_notes = 0
 
@@ -171,14 +166,9 @@ class Steering:
         if reasons := [reason for notes in self.keeper.files.gather(resume.notes) for reason in notes]:
             warn_inexact(self.keeper.source, reasons)
 
-    def train_batch(self, original: Callable[[], None]) -> None:
-        if self._is_for_real and (self._resumed is not None or self._autosave is not None):
-            self._before_batch()
-        original()
-        if self.trainer.should_stop:
-            self._save_at_time_limit()
-
-    def _before_batch(self) -> None:
+    def before_batch(self) -> None:
+        if (self._resumed is None and self._autosave is None) or not self._is_for_real:
+            return
         if self._batches_until_late_notes:
             self._batches_until_late_notes -= 1
             if not self._batches_until_late_notes:
@@ -201,10 +191,12 @@ class Steering:
         if notes:
             warn_inexact(self.keeper.source, notes)
 
-    def _save_at_time_limit(self) -> None:
+    def after_batch(self) -> None:
         """``max_time`` is about to end the epoch as if it were over."""
         keeper, loops = self.keeper, self._loops
-        if not self._is_training_for_real or keeper.is_late or not (keeper.will_save and keeper.has_progress):
+        if not (self.trainer.should_stop and self._is_training_for_real):
+            return
+        if keeper.is_late or not (keeper.will_save and keeper.has_progress):
             return
         is_due = self._host.is_time_up and loops.is_stopping and not loops.has_done_all
         if bool(self._host.timers) and self.trainer.strategy.broadcast(is_due):
@@ -232,61 +224,3 @@ class Steering:
             warn_inexact(self.keeper.source, notes)
         with nullcontext() if self._resumed is None else self._resumed.ending_epoch():
             return original()
-
-    # Lightning's own saves
-
-    @contextmanager
-    def saving_by(self, checkpointer: "ModelCheckpoint") -> Iterator[None]:
-        self._saver = checkpointer
-        try:
-            yield
-        finally:
-            self._saver = None
-
-    @contextmanager
-    def saving_to(self, path: object) -> Iterator[None]:
-        self._saving = str(path), self._host.current_hook
-        try:
-            yield
-        finally:
-            self._saving = None
-
-    def dump_checkpoint(self, is_weights_only: bool, original: Callable[[], dict[str, object]]) -> dict[str, object]:
-        saving, self._saving = self._saving, None
-        checkpoint = original()
-        settings, trainer = self._run.settings, self.trainer
-        if (
-            saving is None
-            or is_weights_only
-            or not (settings.exact_resume and self._is_training_for_real and self.keeper.has_progress)
-        ):
-            return checkpoint
-        path, hook = saving
-        # Only there do we know that all ranks save, and what the rest of the hook is.
-        is_regular = self._saver is not None and hook in _SAVING_HOOKS and not trainer.interrupted
-        why = (
-            "it was saved on an exception"
-            if trainer.interrupted
-            else f"it was saved in the middle of {hook or 'a step'}"
-        )
-        saver = self._saver.state_key if self._saver is not None and is_regular else None
-        request = Saving(
-            True, False, is_regular, settings.worker_waits.for_state, path, saver, notes=[] if is_regular else [why]
-        )
-        try:
-            self._add_snapshot(checkpoint, request, hook)
-        except Exception as error:
-            warn(f"A resume from {path} is not exact: the run's state could not be added to it ({error!r}).")
-        return checkpoint
-
-    def _add_snapshot(self, checkpoint: dict[str, object], request: Saving, hook: str | None) -> None:
-        """Rank 0 writes the file even if another rank has died, and without an entry it would belong to no run."""
-        add = partial(
-            self.keeper.add_snapshot, checkpoint, "ordinary" if self._saver is not None else "hook", hook=hook
-        )
-        try:
-            add(request)
-        except Exception:
-            if not request.is_on_all_ranks or self.trainer.world_size == 1:
-                raise
-            add(replace(request, is_on_all_ranks=False, notes=["the other ranks' state could not be added to it"]))

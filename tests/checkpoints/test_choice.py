@@ -206,18 +206,18 @@ def test_a_run_that_is_alive_is_not_taken_over():
 def test_a_fit_that_ends_on_another_thread_leaves_this_one_alive():
     has_begun, may_end = threading.Event(), threading.Event()
     wait = At("on_train_start", lambda: (has_begun.set(), may_end.wait()))
-    other = threading.Thread(target=lambda: make_trainer(wait, enable_checkpointing=False).fit(Model(), loader()))
 
-    def outlive_the_other():
+    def outlive(other):
         may_end.set()
         other.join()
         Path("paused").touch()
         wait_for(Path("go on").exists)
 
     def both():
+        other = threading.Thread(target=lambda: make_trainer(wait, enable_checkpointing=False).fit(Model(), loader()))
         other.start()
         has_begun.wait()
-        return fit(At("on_train_batch_end", outlive_the_other, 6), resume=None)
+        return fit(At("on_train_batch_end", lambda: outlive(other), 6), resume=None)
 
     configure(auto_resume=True)
     living = Fork(both)

@@ -98,6 +98,7 @@ def test_a_save_makes_no_copy_in_memory():
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
+    save({"weight": torch.ones(1)}, "a.ckpt")  # the peak also counts the libraries' code that a first save pages in
     checkpoint = {"weight": torch.ones(25_000_000)}
     Path("/proc/self/clear_refs").write_text("5")
     before = peak()

@@ -39,7 +39,7 @@ build/%/installed: requirements/%.txt .venv/installed
 WITH = PYTHONPATH=$$(echo $(CURDIR)/$(<D)/lib/*/site-packages)
 
 test-loggers: build/loggers/installed
-	$(WITH) $(BIN)/python -m pytest -q tests/lightning_internals/test_loggers.py
+	$(WITH) $(BIN)/python -m pytest -q tests/fit/test_loggers.py
 
 test-sharded: build/cluster/installed
 	$(WITH) $(BIN)/python -m pytest -q -m "not slurm" tests/cluster/test_sharded.py

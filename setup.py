@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 SOURCE = "pytorch_lightning/graceful"
-FACTORIES = "lightning_graceful.activation"
+FACTORIES = "lightning_graceful.app.activation"
 
 setup(
     name="lightning-graceful",

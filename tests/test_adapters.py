@@ -8,7 +8,7 @@ import pytest
 from support.jobs import ROOT
 
 SOURCE = ROOT / "pytorch_lightning/graceful"
-ADAPTERS = {"lightning_internals", "torch_internals"}
+ADAPTERS = {"internals", "torch_internals"}
 # Python documents these, and the last is a part of the pickle format.
 PUBLIC = {
     "_replace",

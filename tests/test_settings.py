@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 from lightning_graceful import SettingError, configure
-from lightning_graceful.configuration import current_settings, is_enabled
+from lightning_graceful.base.settings import current_settings, is_enabled
 
 from support.jobs import signal_self
 from support.training import At, Model, Spy, loader, make_trainer

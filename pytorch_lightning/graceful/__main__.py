@@ -4,9 +4,9 @@ import argparse
 import sys
 from importlib.metadata import entry_points, version
 
-from .activation import activate
-from .configuration import SettingError, current_settings, is_enabled
-from .lightning_internals.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
+from .app.activation import activate
+from .base.settings import SettingError, current_settings, is_enabled
+from .lightning.internals.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
 
 
 def _status(lightning: Namespace) -> str:
@@ -23,7 +23,7 @@ def _status(lightning: Namespace) -> str:
 
 def main() -> int:
     if sys.argv[1:2] == ["check"]:  # before argparse, which would read the script's own options
-        from .check import command
+        from .app.check import command
 
         return command.main(sys.argv[2:])
     epilog = "`check SCRIPT [ARGUMENTS]` tries whether a script resumes exactly."

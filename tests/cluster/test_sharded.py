@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning_graceful.checkpoints.peek import Damaged, peek
+from lightning_graceful.storage.peek import Damaged, peek
 
 from support.jobs import JobFailed, signal_self
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import lightning_graceful
 import pytest
-from lightning_graceful.check.checksum import checksum
+from lightning_graceful.app.check.checksum import checksum
 
 from support.jobs import Fork
 

@@ -5,8 +5,8 @@ import signal
 from datetime import timedelta
 
 import pytest
-from lightning_graceful.ranks.agreement import Agreement, Failure, Position
-from lightning_graceful.ranks.board import Board
+from lightning_graceful.control.ranks.agreement import Agreement, Failure, SafePointIndex
+from lightning_graceful.control.ranks.channel import Channel
 from torch.distributed import TCPStore
 
 pytestmark = pytest.mark.short
@@ -30,10 +30,10 @@ class Metered:
 def simulate(count, act, is_done):
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     stores = [Metered(server.port) for _ in range(count)]
-    ranks = [Agreement(Board(store, "call", rank, count), 60) for rank, store in enumerate(stores)]
+    ranks = [Agreement(Channel(store, "call", rank, count), 60) for rank, store in enumerate(stores)]
     chooser = random.Random(count)
     for rank in ranks:
-        rank.position = Position(chooser.randrange(100, 103))
+        rank.position = SafePointIndex(chooser.randrange(100, 103))
         rank.stop.try_to_pass(rank.position)
     for _ in range(4):
         for rank in chooser.sample(ranks, count):
@@ -47,7 +47,7 @@ def simulate(count, act, is_done):
 @pytest.mark.parametrize("signalled", ["one", "all"])
 def test_the_load_of_a_stop_grows_no_faster_than_the_ranks(signalled):
     def act(rank):
-        if signalled == "all" or rank.board.rank == 3:
+        if signalled == "all" or rank.channel.rank == 3:
             rank.tell(int(signal.SIGINT), 1)
 
     load = {}
@@ -61,7 +61,7 @@ def test_the_load_of_a_stop_grows_no_faster_than_the_ranks(signalled):
 
 def test_the_load_of_a_failure_on_all_ranks_does_too():
     def act(rank):
-        rank.position, rank.own_failure = Position(5), Failure(rank.board.rank, "ValueError: everywhere")
+        rank.position, rank.own_failure = SafePointIndex(5), Failure(rank.channel.rank, "ValueError: everywhere")
 
     few, many = (simulate(count, act, lambda rank: rank.verdict)[1:] for count in (16, 256))
     assert many[0] <= 20 * few[0] and many[1] <= 20 * few[1]

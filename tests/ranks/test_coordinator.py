@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 from lightning_graceful import RankFailedError, configure
-from lightning_graceful.ranks.agreement import Agreement
-from lightning_graceful.torch_internals.collectives import release_collectives
+from lightning_graceful.base.torch_internals.collectives import release_collectives
+from lightning_graceful.control.ranks.agreement import Agreement
 
 from support.jobs import Fork, free_port, wait_for
 from support.ranks import assert_stopped_together, finish, start_each
@@ -30,7 +30,7 @@ def fit_with_failing_steps(count):
 
     def failing(agreement):
         calls.append(None)
-        if agreement.board.rank == 1 and len(calls) <= count:
+        if agreement.channel.rank == 1 and len(calls) <= count:
             raise OSError("too many open files")
         step(agreement)
 

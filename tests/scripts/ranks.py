@@ -21,7 +21,7 @@ import psutil
 import pytorch_lightning as pl
 import torch
 from lightning_graceful import configure, last_report
-from lightning_graceful.stopping.run import current_run
+from lightning_graceful.control.run import current_run
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from support.jobs import SESSION_VARIABLE, signal_child, signal_group, signal_self, wait_for

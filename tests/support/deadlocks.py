@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import torch
 from lightning_graceful import configure, last_report
-from lightning_graceful.stopping import deadlines
+from lightning_graceful.control import deadlines
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from torch.utils.data import DataLoader

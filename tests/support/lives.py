@@ -12,7 +12,7 @@ from pathlib import Path
 import lightning_graceful
 import pytorch_lightning as pl
 import torch
-from lightning_graceful.check.checksum import checksum
+from lightning_graceful.app.check.checksum import checksum
 
 from .cases import Case, Model
 

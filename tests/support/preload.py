@@ -9,6 +9,6 @@ os.environ.update(RES_OPTIONS="attempts:0", OMP_NUM_THREADS="1", GLOO_SOCKET_IFN
 for name in [name for name in os.environ if name.startswith(("PL_", "SLURM_"))]:
     del os.environ[name]
 
-_OURS = ("entry", "layers", "teardown_patches", "rank_patches", "save_patches", "resume_patches")
+_OURS = ("calls", "layers", "patches.teardown", "patches.ranks", "patches.saves", "patches.resume")
 # Each of these would otherwise cost every job up to a second.
-quick_import("pytorch_lightning", "torch._dynamo", "s3fs", *(f"lightning_graceful.trainer.{name}" for name in _OURS))
+quick_import("pytorch_lightning", "torch._dynamo", "s3fs", *(f"lightning_graceful.app.{name}" for name in _OURS))

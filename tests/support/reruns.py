@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from lightning_graceful.check.checksum import checksum
-from lightning_graceful.snapshot.stored import header_in
+from lightning_graceful.app.check.checksum import checksum
+from lightning_graceful.storage.header import header_in
 
 from .cases import draw_case
 from .jobs import Fork

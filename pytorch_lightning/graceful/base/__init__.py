@@ -1,0 +1,1 @@
+"""Settings, errors, the console and the process."""

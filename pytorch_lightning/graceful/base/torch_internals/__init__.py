@@ -1,0 +1,1 @@
+"""The private names of torch, and of the ``multiprocessing`` beneath it."""

@@ -1,1 +1,0 @@
-"""Whole files, the catalog that chooses among them, and when a run saves one."""

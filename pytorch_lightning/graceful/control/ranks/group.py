@@ -1,0 +1,183 @@
+"""The main thread's side of a run on one of several ranks."""
+
+import math
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+import torch.distributed as dist
+
+from ...base.console import announce
+from ...base.errors import RankFailedError
+from ...base.process import unblock
+from ...base.report import Deadline, describe
+from ...lightning.spawned import News
+from ..deadlines import Watchdog
+from ..peers import Point
+from ..run import Run
+from .agreement import END, Agreement, Ballot, Decision, Failure, SafePointIndex
+from .children import CHILDREN
+from .coordinator import Coordinator
+
+T = TypeVar("T")
+
+
+class Group:
+    """The ``Peers`` of a rank. One that was spawned or forked has ``news`` from its launcher."""
+
+    def __init__(self, run: Run, watchdog: Watchdog, news: News | None) -> None:
+        self._run = run
+        self._request = run.request
+        self._news = news
+        self._coordinator = Coordinator(run, watchdog, news)
+        self._readings = 0
+        self._has_agreed = False
+        self.label = ""
+        self.seconds_to_step = 0.0
+        # torchrun passes a second Ctrl+C on as SIGTERM.
+        self._request.share(self._coordinator.wake, signal.SIGTERM if dist.is_torchelastic_launched() else None)
+
+    @property
+    def progress(self) -> int:
+        return self._coordinator.progress
+
+    @property
+    def _agreement(self) -> Agreement:
+        assert self._coordinator.agreement is not None
+        return self._coordinator.agreement
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        self._coordinator.start()
+        try:
+            yield
+        finally:
+            self._coordinator.leave()
+
+    def launch(self, work: Callable[[], T]) -> T:
+        # Stays shielded until `connect`: a rank that left before could not tell the others.
+        launcher = self._run.trainer.strategy.launcher
+        if self._news is not None:
+            # After the call it only hands its results over, and torch sends it SIGTERM if another rank has died.
+            self._run.listener.ignores_afterwards = True
+            unblock(self._run.listener.signals)
+        elif launcher is not None:
+            return cast(T, launcher.launch(work, trainer=self._run.trainer))
+        return work()
+
+    def connect(self) -> None:
+        self._coordinator.connect()
+        self.label = f"[rank {self._agreement.channel.rank}] "
+        if self._news is not None:
+            self._news.has_joined = True
+        self._request.begin_starting()
+
+    # Stopping together
+
+    def is_stop_due(self, point: Point, seconds_to_step: float = 0) -> bool:
+        """A rank counts every safe point, since a request may have reached only the others so far."""
+        agreement, last = self._agreement, self._agreement.position
+        if point is Point.TRAINING:
+            agreement.position = SafePointIndex(last.point + 1)
+        else:
+            agreement.position = SafePointIndex(
+                last.point, last.batch + 1 if point is Point.EVALUATED_BATCH else math.inf
+            )
+        self._coordinator.progress_at_position = self._run.progress
+        if self._request.is_made or self._coordinator.verdict is not None:
+            agreement.stop.call()
+        if agreement.stop.try_to_pass(agreement.position, seconds_to_step):
+            return False
+        return self._await_stop().is_before(agreement.position)
+
+    def is_stop_due_at_the_end(self) -> bool:
+        self._agreement.position = END
+        self._agreement.stop.try_to_pass(END)
+        self._agreement.stop.call()
+        return self._await_stop().signal is not None
+
+    def _await_stop(self) -> Decision:
+        decision = self._await(self._agreement.stop)
+        self.seconds_to_step = decision.seconds_to_step
+        if decision.signal is not None:
+            self._request.settle_on(decision.signal)
+        return decision
+
+    def _await(self, ballot: Ballot) -> Decision:
+        self._coordinator.wait_until(lambda: ballot.decision is not None)
+        self.raise_if_abandoned()
+        assert ballot.decision is not None
+        return ballot.decision
+
+    def agree_on_should_stop(self) -> None:
+        """Before each place at which the loops read it. A rank that has set it goes on until all can follow."""
+        trainer, agreement, ballot = self._run.trainer, self._agreement, self._agreement.should_stop
+        self._readings += 1
+        self._has_agreed = self._has_agreed and trainer.should_stop
+        if trainer.should_stop and not self._has_agreed:
+            ballot.call()
+            agreement.own_should_stop = ballot
+        if not ballot.try_to_pass(SafePointIndex(self._readings)):
+            trainer.should_stop = self._has_agreed = self._await(ballot).is_before(SafePointIndex(self._readings))
+            if self._has_agreed:  # the user's code may take it back, and set it again later
+                following = Ballot(f"should_stop after {self._readings}")
+                following.try_to_pass(SafePointIndex(self._readings))
+                agreement.should_stop = following
+
+    # Failing
+
+    def have_all_lost_their_batch(self, error: Exception) -> bool:
+        return self._await_verdict(Failure(self._agreement.channel.rank, f"lost batch: {error!r}")).is_on_all_ranks
+
+    def _await_verdict(self, own: Failure) -> Failure:
+        self._agreement.own_failure = self._agreement.own_failure or own
+        self._coordinator.wait_until(bool)
+        assert self._coordinator.verdict is not None
+        return self._coordinator.verdict
+
+    def raise_if_abandoned(self) -> None:
+        if self._coordinator.verdict is not None:
+            raise self._error_for(self._coordinator.verdict)
+
+    def _error_for(self, verdict: Failure) -> BaseException:
+        is_stop = (verdict.is_stop or verdict.reason.startswith("lost batch")) and self._request.is_made
+        if is_stop or verdict.deadline is not None:
+            return self._request.take_exception()
+        return RankFailedError(verdict.rank, verdict.reason)
+
+    def fail(self, error: BaseException) -> BaseException:
+        if self._coordinator.agreement is None:
+            return error
+        if isinstance(error, KeyboardInterrupt):
+            self._run.listener.hear(signal.SIGINT)
+        rank, reason = self._agreement.channel.rank, describe(error)
+        is_stop = error is self._request.raised or isinstance(error, KeyboardInterrupt)
+        # gloo reports a lost peer as a bare RuntimeError.
+        may_be_symptom = type(error) is RuntimeError or isinstance(error, dist.DistError)
+        verdict = self._await_verdict(Failure(rank, reason, is_stop, may_be_symptom))
+        if is_stop or verdict.is_on_all_ranks or isinstance(error, RankFailedError):
+            return error
+        if may_be_symptom and (verdict.deadline or (verdict.rank != rank and verdict.reason != reason)):
+            return self._error_for(verdict)
+        # Now, because a launcher may kill this process before the exception has reached the top.
+        announce(f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}", on_every_rank=True)
+        return error
+
+    def release(self) -> None:
+        agreement = self._coordinator.agreement
+        if agreement and "overdue" in agreement.channel.notices and threading.get_ident() == self._request.thread:
+            self._coordinator.wait_until(bool)  # the step has failed because of the verdict, which the report needs
+        self._coordinator.release_all()
+
+    def inquire(self, deadline: Deadline) -> bool:
+        return self._coordinator.inquire(deadline)
+
+    def abandon(self, is_patient: bool) -> None:
+        if is_patient:  # rank 0 would take the store, and under `ddp` the whole job, with it
+            self._request.begin_ending()
+            self._coordinator.leave()
+            CHILDREN.outlast(self._run.settings.rank_timeout)
+        CHILDREN.kill()

@@ -1,0 +1,248 @@
+"""The position of a ``fit`` in all of its training and validation data."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
+from typing import TypedDict, TypeVar, cast
+
+from ...base.shadowing import shadowed
+from ...control.run import Run
+from ...state.component import Component, Frozen, Place, SaveRequest
+from ...state.data import approximation
+from ...state.data.loaders import FollowedLoader, LoaderState
+from ...state.data.passes import LoaderKind, Pass, kind_of
+from ...state.generators import undisturbed
+from ...state.objects.restoring import Changes
+from ...state.objects.tracker import ObjectTracker, global_entries
+from ..internals.loaders import STAGES, FetchPosition, Loaders, Stage
+from ..internals.scopes import data_scope
+
+T = TypeVar("T")
+
+
+class _Build(TypedDict):
+    """When ``train_dataloader`` or ``val_dataloader`` was last called, and what it found."""
+
+    epoch: int
+    belongings: Changes
+
+
+class _StageState(TypedDict):
+    loaders: list[LoaderState]
+    build: _Build | None
+    reloaded: float
+
+
+class DataState(TypedDict):
+    train: _StageState
+    validation: _StageState
+    position: FetchPosition | None
+    """None between two epochs' batches."""
+    epoch_length: int | None
+    is_complete: bool
+
+
+class Data(Component):
+    is_of_one_rank = False
+
+    def __init__(self, run: Run, model: ObjectTracker) -> None:
+        self._run, self._trainer, self._loops, self._model = run, run.trainer, run.host.loops, model
+        self.loaders = Loaders(run.host)
+        self._followed: dict[Stage, list[FollowedLoader]] = {"train": [], "validation": []}
+        self._builds: dict[Stage, Callable[[SaveRequest], _Build]] = {}
+        self._epoch_length: int | None = None
+        self._epochs_to_check = 0
+        self.awaited: DataState | None = None
+        """What a resume is about to load. Until then, starting a loader would load samples that were used already."""
+        self.states_in_file: list[object] = []
+        self.world_size_before = run.trainer.world_size
+
+    # Following
+
+    def all_loaders(self) -> list[Iterable[object]]:
+        return [loader for stage in STAGES for loader in self.loaders.of(stage)]
+
+    def followed(self) -> list[FollowedLoader]:
+        return [*self._followed["train"], *self._followed["validation"]]
+
+    def opening(self) -> Pass | None:
+        return next((each.source.opening for each in self.followed() if each.source.opening is not None), None)
+
+    def _follow(self, stage: Stage) -> list[FollowedLoader]:
+        loaders = self.loaders.of(stage)
+        if list(map(id, loaders)) != [id(followed.loader) for followed in self._followed[stage]]:
+            self._followed[stage] = [self._stand_in(loader, stage) for loader in loaders]
+        return self._followed[stage]
+
+    def _stand_in(self, loader: Iterable[object], stage: Stage) -> FollowedLoader:
+        # Lightning asks only the training loaders for their state.
+        kind: LoaderKind = "replayed" if stage == "validation" and kind_of(loader) == "stateful" else kind_of(loader)
+        return FollowedLoader(loader, kind, partial(data_scope, self._run.lightning, kind == "stateful"))
+
+    def iterate(self, combined: object, iterate: Callable[[], T], is_resume_next: bool) -> T:
+        """Run ``iter(combined)`` with our stand-ins in the place of the user's loaders."""
+        if (stage := self.loaders.stage_of(combined)) is None:
+            return iterate()
+        followed, is_training = self._follow(stage), stage == "train"
+        for each in followed:
+            has_length = hasattr(getattr(each.loader, "dataset", each.loader), "__len__")
+            each.is_dormant = is_training and self.awaited is not None and is_resume_next
+            each.source.has_siblings = is_training and len(followed) > 1
+            each.source.lookahead = int(is_training and (self.loaders.is_length_unknown or not has_length))
+            each.begin_epoch()
+        with self.loaders.replaced(stage, followed):
+            return iterate()
+
+    def set_up(self, loop: object, set_up: Callable[[], None]) -> None:
+        """Wraps Lightning's call of the hook that gives the loaders."""
+        stage = self.loaders.stage_of(loop)
+        if stage is None or (self.loaders.are_built(stage) and not self.loaders.are_stale(stage)):
+            return set_up()
+        if self.awaited is not None and (build := self.awaited[stage]["build"]) is not None:
+            self._builds[stage] = lambda _: build
+            with undisturbed(), self.loaders.as_in_epoch(build["epoch"]):
+                self._model.put_back({path: each for path, each in build["belongings"].items() if each[0] == "global"})
+                return set_up()
+        epoch, entries = self._trainer.current_epoch, global_entries()
+        view = self._model.look() if self._model.baseline else None
+        self._builds[stage] = lambda saving: _Build(
+            epoch=epoch, belongings=entries | ({} if view is None else self._model.changes(view, saving.limit / 16))
+        )
+        return set_up()
+
+    def end_epoch(self) -> Iterator[str]:
+        """A loader's own state can go on acting after the pass that it was for."""
+        length, before = self._loops.batches_begun, self._epoch_length
+        is_checked, self._epochs_to_check = self._epochs_to_check > 0, max(0, self._epochs_to_check - 1)
+        if self._loops.is_cut_short or length == self._epoch_length:
+            return
+        self._epoch_length = length
+        if is_checked and before is not None and length < min(before, self._loops.epoch_length):
+            self._epochs_to_check = 0
+            yield f"epoch {self._trainer.current_epoch} had {length} batches, where an earlier one had {before}"
+
+    # Saving
+
+    def ask_for_states(self, ask: Callable[[], T]) -> T:
+        with ExitStack() as undo:
+            for current in filter(None, (each.current_pass() for each in self._followed["train"])):
+                if current.loaded_state is not None and hasattr(current.loader, "__dict__"):
+                    undo.enter_context(shadowed(current.loader, "state_dict", partial(deepcopy, current.loaded_state)))
+            return ask()
+
+    def undo_failed_fetch(self) -> None:
+        for current in filter(None, (each.current_pass() for each in self._followed["train"])):
+            current.undo_failed_fetch()
+
+    def freeze(self, place: Place) -> Frozen:
+        """Within an epoch, the training data does not move between this and the save."""
+        is_within_epoch = place not in ("epoch", "loaders", "epoch end") and not self._loops.has_done_last_batch
+        train = self._follow("train")
+        for current in filter(None, (each.current_pass() for each in train)):
+            current.forget_used(self.loaders.unused_batches if is_within_epoch else 0)
+        between = {
+            stage: [each.freeze_between_passes() for each in self._follow(stage)] for stage in STAGES[is_within_epoch:]
+        }
+        builds = dict(self._builds)
+        reloaded = {stage: self.loaders.reloaded_in(stage) for stage in STAGES}
+
+        def finish(saving: SaveRequest) -> DataState:
+            position, loaders = None, {stage: [each(saving) for each in between[stage]] for stage in between}
+            if is_within_epoch:
+                position = self.loaders.position()
+                loaders["train"] = [each.state_within_pass(position["used"], saving) for each in train]
+            train_state, validation_state = (
+                _StageState(
+                    loaders=loaders[stage],
+                    build=builds[stage](saving) if stage in builds and loaders[stage] else None,
+                    reloaded=reloaded[stage],
+                )
+                for stage in STAGES
+            )
+            return DataState(
+                train=train_state,
+                validation=validation_state,
+                position=position,
+                epoch_length=self._epoch_length,
+                is_complete=True,
+            )
+
+        return finish
+
+    # Restoring
+
+    def rebuild(self, saved: DataState) -> None:
+        """Give each loop the loaders that it had, before any hook gets to see them."""
+        for stage in STAGES:
+            build = saved[stage]["build"]
+            is_reloaded = bool(self._run.host.epochs_between_reloads)
+            had_state = is_reloaded and build is not None and any(path[0] for path in build["belongings"])
+            if had_state or (build is None and stage == "validation"):
+                self.loaders.drop(stage)
+            is_wanted = stage == "train" or self._trainer.enable_validation
+            if build is not None and is_wanted and not self.loaders.are_built(stage):
+                if had_state:
+                    self._model.restore(build["belongings"], [])
+                self.loaders.build(stage)
+            self.loaders.set_reloaded_in(stage, saved[stage]["reloaded"])
+
+    def load_state_dict(self, state: object, notes: list[str]) -> None:
+        """Prepare the loaders, so that the next ``iter`` of each continues where the saved run was."""
+        saved, self.awaited = cast("DataState", state), None
+        self._epoch_length, self._epochs_to_check = saved["epoch_length"], 0
+        for stage in STAGES:
+            followed, states = self._follow(stage), self._fitted(saved, stage, notes)
+            stateful = (each for each in followed if each.source.kind == "stateful")
+            in_file = dict(zip(map(id, stateful), self.states_in_file, strict=False))
+            for each, loader_state in zip(followed, states, strict=False):
+                each.belongings.is_complete = saved["is_complete"]
+                each.restore(loader_state, in_file.get(id(each)), notes, self._watch_replay)
+                self._epochs_to_check |= 2 * each.has_loaded_own_state
+            saved[stage]["loaders"] = states
+        if saved["position"] is not None:
+            self.loaders.continue_at(saved["position"], are_same_loaders=bool(saved["train"]["loaders"]))
+        for stage in STAGES:
+            for each, loader_state in zip(self._followed[stage], saved[stage]["loaders"], strict=False):
+                each.belongings.restore(loader_state["belongings"], notes)
+
+    def _fitted(self, saved: DataState, stage: Stage, notes: list[str]) -> list[LoaderState]:
+        """The saved states, as far as they fit today's loaders."""
+        followed, states = self._follow(stage), saved[stage]["loaders"]
+        position = saved["position"] if stage == "train" else None
+        if self.loaders.are_stale(stage) and position is None:
+            notes = []  # they are about to be replaced, so a difference means nothing
+        if states and len(states) != len(followed):
+            notes.append(f"the number of {stage} loaders was {len(states)} and is now {len(followed)}")
+            states = []
+        pairs = list(zip(followed, states, strict=False))
+        differences = {name: text for each, state in pairs for name, text in each.differences(state).items()}
+        notes += differences.values() or [note for each, state in pairs for note in each.other_contents(state)]
+        world_sizes = (self.world_size_before, self._trainer.world_size)
+        if position is not None and (
+            not states or differences.keys() - approximation.WORKER_SETTINGS or len(set(world_sizes)) > 1
+        ):
+            used = approximation.rescaled(position["used"], pairs[0], *world_sizes) if pairs else 0
+            position["used"] = position["fetched"] = used = int(min(used, self._loops.epoch_length - 1))
+            self.loaders.set_batches_done(used)
+        if differences or len(set(world_sizes)) > 1:
+            is_same_data = not differences.keys() & approximation.DATA_SETTINGS
+            used = 0 if position is None else position["used"]
+            return [approximation.approximate(state, each, used, is_same_data) for each, state in pairs]
+        return states
+
+    def _watch_replay(self, numbers: range) -> Iterator[int]:
+        from tqdm.auto import tqdm  # late, to keep activation short
+
+        bar = self._trainer.progress_bar_callback
+        is_shown = bool(numbers) and self._trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None)
+        with tqdm(numbers, desc="Replaying to the stop", unit="batch", disable=not is_shown) as shown:
+            for number in shown:
+                self._run.safe_points.stop_if_alone()
+                self._run.note_progress()
+                yield number
+
+    def late_notes(self, stage: Stage = "train") -> Iterator[str]:
+        """Once these loaders have given a batch."""
+        for each in self._followed[stage]:
+            yield from each.late_notes()

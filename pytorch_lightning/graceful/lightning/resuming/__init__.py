@@ -1,0 +1,1 @@
+"""Plans a resume, and carries it out."""

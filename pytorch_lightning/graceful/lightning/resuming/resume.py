@@ -1,0 +1,199 @@
+"""Takes a ``fit`` back to the place of a snapshot.
+
+Lightning's own restart logic guesses the place from its counters, and replays or skips work around it. Here the place
+is known, so that logic is switched off and the loops are entered as if they had never been left.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import cast
+
+import torch
+
+from ...control.run import Run
+from ...state.data import approximation
+from ...state.snapshot import Snapshot
+from ...storage.header import Header
+from ..following.components import LoopsState
+from ..following.data import DataState
+from ..following.follower import Follower
+from ..internals.loggers.continuing import rewind_logs, rewound_loggers
+from ..internals.reentry import Reentry
+from .owed_hooks import OwedHooks, silenced
+
+
+class Resume:
+    """Its methods are in the order in which the loops call them."""
+
+    def __init__(
+        self,
+        run: Run,
+        follower: Follower,
+        checkpoint: Mapping[str, object],
+        snapshot: Snapshot,
+        saved_ranks: int,
+        is_continuation: bool,
+    ) -> None:
+        self._is_continuation = is_continuation
+        self._trainer, self._follower, self._parts = run.trainer, follower, follower.parts
+        self._loops, self._reentry = run.host.loops, Reentry(run.host)
+        self._snapshot, self.place = snapshot, snapshot.place
+        self._hooks = OwedHooks(run.host, checkpoint)
+        self._saved = cast("LoopsState", snapshot.parts["loops"])
+        self._data = cast("DataState", snapshot.parts["data"])
+        self._is_borrowed = run.trainer.global_rank >= saved_ranks
+        self._saved_ranks = saved_ranks
+        self._is_unfinished = self._is_in_first_epoch = True
+        self._rewound: list[object] = []
+        self.notes = list(snapshot.notes)
+        self._parts.data.awaited = self._data
+        # Lightning loads the weights first and converts the module to its precision after, which rounds doubles.
+        saved = cast("Mapping[str, torch.Tensor]", checkpoint.get("state_dict", {}))
+        singles = (name for name, each in self._tensors().items() if each.dtype == torch.float32)
+        self._doubles = {
+            name: saved[name] for name in singles if getattr(saved.get(name), "dtype", None) == torch.float64
+        }
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        module = self._trainer.lightning_module
+        return dict([*module.named_parameters(), *module.named_buffers()])
+
+    def obstacle(self, header: Header | None, is_unfinished: bool) -> str | None:
+        """Why Lightning's own resume has to serve after all. Empty if there is nothing left to train."""
+        trainer, loops, self._is_unfinished = self._trainer, self._loops, is_unfinished
+        counted = (trainer.current_epoch, trainer.global_step, loops.batches_done)
+        if header is not None and (header["epoch"], header["step"], header["batches"]) != counted:
+            return "its counters were changed after it was saved"
+        self._saved["should_stop"] &= is_unfinished
+        if (not is_unfinished and (loops.is_out_of_steps or loops.is_out_of_epochs)) or loops.is_stopping_early:
+            return ""
+        is_cut_short = header is not None and header["is_cut_short"] and self.place == "epoch end"
+        if is_cut_short and not (loops.is_out_of_steps or self._saved["should_stop"]):
+            return "a limit had cut its epoch short"
+        return None
+
+    def abandon(self) -> None:
+        self._parts.data.awaited = None
+        self._parts.data.loaders.start_over()  # their pass was begun while they were dormant
+
+    def enter_fit_loop(self, world_size_before: int | None) -> None:
+        self._reentry.take_over()
+        for name, tensor in self._tensors().items() if self._doubles else ():
+            if name in self._doubles and tensor.shape == self._doubles[name].shape:
+                tensor.detach().copy_(self._doubles.pop(name))
+        self._parts.data.states_in_file = self._parts.data.loaders.take_saved_states()
+        self._fit_to_ranks(world_size_before or self._saved_ranks)
+        self._loops.load_counters(self._saved.get("counters", {}))
+        if self.place == "batch":  # a batch that had begun is done again
+            self._reentry.take_back_begun_batch(is_within_epoch=self._data["position"] is not None)
+        elif self.place == "epoch end":  # Lightning counts it again
+            self._reentry.take_back_epoch_end()
+        self._saved["counters"] = self._loops.counters()
+        # Lightning seeds the DistributedSampler of a reloaded loader with it.
+        if self._saved["global_seed"] is not None and not self._is_borrowed:
+            os.environ["PL_GLOBAL_SEED"] = self._saved["global_seed"]
+
+    def _fit_to_ranks(self, before: int) -> None:
+        self._parts.data.world_size_before = before
+        if before != self._trainer.world_size:
+            self.notes.append(f"the world size was {before} and is now {self._trainer.world_size}")
+        if self._saved_ranks != self._trainer.world_size:
+            # All ranks must have the same logged values, or they would wait for each other's totals.
+            self._snapshot.parts.pop("logged values", None)
+        for name, part in self._parts.all.items():
+            if self._is_borrowed and part.is_of_one_rank:
+                self._snapshot.parts.pop(name, None)
+        for stage in (self._data["train"], self._data["validation"]) if self._is_borrowed else ():
+            stage["loaders"] = list(map(approximation.borrowed, stage["loaders"]))
+            stage["build"] = stage["build"] and {"epoch": stage["build"]["epoch"], "belongings": {}}
+
+    def starting_training(self) -> AbstractContextManager[None]:
+        return self._reentry.as_in_stock(has_epoch_ended=self.place == "epoch end")
+
+    @property
+    def has_work_left(self) -> bool:
+        """The last step is not the end of the work, if its validation or its epoch's end has yet to come."""
+        return (
+            self._is_unfinished
+            and self.place not in ("epoch", "loaders")
+            and (self.place != "batch" or self._data["position"] is None)
+        )
+
+    def continue_run(self, header: Header) -> None:
+        """Its logs and files go on too."""
+        rewind_logs(self._trainer, header["logs"])
+        self._rewound = rewound_loggers(self._trainer, header["logs"])
+        self._hooks.owes_last_file = True
+
+    def enter_epoch(self) -> None:
+        """In the place of the start of the epoch, or before it if that is what comes next."""
+        trainer, parts = self._trainer, self._parts.all
+        self._parts.data.rebuild(self._data)
+        if self.place == "epoch":
+            return self._load_all()
+        if self.place != "epoch end":
+            self._snapshot.load({name: parts[name] for name in ("modes", "attributes")}, [])
+            self._parts.data.loaders.tell_samplers_the_epoch()
+            self._hooks.start_epoch_again()
+            before, now = self._saved["accumulate_grad_batches"], trainer.accumulate_grad_batches
+            self.notes += [f"accumulate_grad_batches was {before} and is now {now}"] * (before != now)
+        return None
+
+    def enter_batches(self, start_loaders: Callable[[], None]) -> None:
+        """The epoch loop has just set its counters to zero, and is about to call ``start_loaders``."""
+        if self.place != "loaders":
+            start_loaders()  # while they are dormant, for what else it sets up
+        self._load_all()
+        if self.place != "loaders" and self._data["position"] is None:
+            self._reentry.skip_to_epoch_end()
+
+    def _load_all(self) -> None:
+        parts = dict(self._parts.all)
+        self._snapshot.load({"loops": parts.pop("loops")}, self.notes)
+        # Not guarded: what fails here is the user's loader, and training could not go on either.
+        parts.pop("data").load_state_dict(self._data, self.notes)
+        self._snapshot.load(parts, self.notes)
+
+    def finish_batch(self, report: Callable[[], None]) -> None:
+        """Does what was left of the batch. ``report`` comes first, but may still learn what cannot be done."""
+        if self.place == "batch end":
+            return self._reentry.finish_batch(self._ending_batch(report), self._not_logged_twice())
+        report()
+        if self.place == "validation":
+            self._reentry.validate_again()
+        elif self.place == "validation end":
+            self._reentry.finish_validation(self._ending_validation())
+        return None
+
+    @contextmanager
+    def _ending_batch(self, report: Callable[[], None]) -> Iterator[None]:
+        with self._hooks.only_after(self._snapshot.saver, "on_train_batch_end", self.notes):
+            report()
+            yield
+
+    @contextmanager
+    def _ending_validation(self) -> Iterator[None]:
+        with (
+            self._follower.before("validation"),  # for a save in the rest of the hook
+            self._hooks.only_after(self._snapshot.saver, "on_validation_end", self.notes),
+        ):
+            yield
+
+    @contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        is_first, self._is_in_first_epoch = self._is_in_first_epoch, False
+        has_no_batch_left = self.place not in ("epoch", "loaders") and self._data["position"] is None
+        with ExitStack() as undo:
+            if is_first and self.place == "epoch end":
+                undo.enter_context(self._hooks.only_after(self._snapshot.saver, "on_train_epoch_end", self.notes))
+                undo.enter_context(self._not_logged_twice())
+            elif is_first and has_no_batch_left and not self._parts.attributes.is_whole:
+                # A list of step outputs that could not be restored would be empty, and crash the hook.
+                undo.enter_context(self._hooks.only_after(None, "on_train_epoch_end", self.notes))
+            yield
+
+    def _not_logged_twice(self) -> AbstractContextManager[None]:
+        """The saved run has most likely logged the row that follows a save. Only a log that was rewound lacks it."""
+        loggers = [each for each in self._trainer.loggers if not any(each is other for other in self._rewound)]
+        return silenced(loggers if self._snapshot.saver is not None else ())

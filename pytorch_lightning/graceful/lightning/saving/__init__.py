@@ -1,0 +1,1 @@
+"""When and how a ``fit`` is saved, and which of its files stay."""

@@ -1,0 +1,203 @@
+"""``ddp_spawn`` and ``ddp_fork``: the ranks shut down, and the launcher ends as they did.
+
+The launcher's own model is at step 0, so it runs no hook. A rank returns normally even after a stop or a failure,
+which makes Lightning carry the trained weights back, and leaves a note of how it really ended.
+"""
+
+import ctypes
+import multiprocessing
+import pickle
+import signal
+import tempfile
+import traceback
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
+
+from ..base.console import surviving_closed_output
+from ..base.errors import RankFailedError
+from ..base.process import describe_exit
+from ..base.report import Report, describe, last_report, store_report
+from ..base.settings import Settings
+from ..control.call import interrupt_policy
+from ..control.guardian import show_stacks_and_kill
+from ..control.request import StopRequest, exit_with
+from ..control.run import as_current, current_run
+from ..control.shutdown import make_report
+from ..control.signals import Listener
+from ..control.workers.protection import start_resource_tracker, start_with_signals_blocked
+from .internals.host import Host
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+class News:
+    """Shared between the launcher, which passes signals on, and its ranks. ``has_joined`` is each rank's own."""
+
+    def __init__(self, ranks: int) -> None:
+        self._request = multiprocessing.RawArray(ctypes.c_int, 2)
+        self.frozen = multiprocessing.RawArray(ctypes.c_bool, ranks)
+        self.has_joined = False
+
+    def tell(self, signum: int, presses: int) -> None:
+        self._request[1], self._request[0] = presses, signum
+
+    def heard(self) -> tuple[int, int]:
+        return self._request[0], self._request[1]
+
+
+class _RankTraceback(Exception):
+    """Shows where in a rank an exception was raised, since a traceback cannot cross processes."""
+
+
+@dataclass
+class _Ending:
+    rank: int
+    report: Report | None
+    pickled_error: bytes | None = None
+    traceback: str = ""
+    is_chained: bool = False
+    status: object = None
+
+    def error(self, sigterm_exception: type[SystemExit]) -> BaseException:
+        assert self.report is not None
+        error: BaseException = RankFailedError(self.rank, str(self.report.exception))
+        if self.report.reason == "terminated":  # not every Lightning's can be unpickled
+            error = exit_with(sigterm_exception, self.status)
+        with suppress(Exception):
+            error = pickle.loads(self.pickled_error or b"")
+        if self.report.reason == "failed" or self.report.forced or self.is_chained:
+            error.__cause__ = _RankTraceback(f"in rank {self.rank}:\n\n{self.traceback}")
+        return error
+
+
+@dataclass
+class _RankMain:
+    perform: Callable[..., object]
+    trainer: "Trainer"
+    news: News
+    directory: Path
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        _blocked_in_children.set(())
+        ending = _Ending(self.trainer.local_rank, None)
+        try:
+            return self.perform(self.news, *args, **kwargs)
+        except BaseException as error:
+            ending.rank, ending.traceback = self.trainer.global_rank, "".join(traceback.format_exception(error))
+            ending.is_chained = bool(error.__cause__ or error.__context__)
+            ending.status = error.code if isinstance(error, SystemExit) else None
+            with suppress(Exception):
+                # Some exceptions pickle without complaint, and come back as something else.
+                if describe(pickle.loads(pickled := pickle.dumps(error))) == describe(error):
+                    ending.pickled_error = pickled
+            if not self.news.has_joined:  # only this process's death can tell the others
+                raise
+            return None
+        finally:
+            ending.report = last_report(self.trainer)
+            staged = self.directory / f"{self.trainer.local_rank}.partial"
+            staged.write_bytes(pickle.dumps(ending))
+            staged.rename(staged.with_suffix(".ending"))
+
+
+_blocked_in_children: ContextVar[Collection[int]] = ContextVar("lightning_graceful_launcher", default=())
+
+
+def start_process(process: BaseProcess, start: Callable[[], None]) -> None:
+    """A rank that died of a signal before it had its handlers could not tell the others."""
+    signals = _blocked_in_children.get()
+    return start_with_signals_blocked(process, start, signals) if signals else start()
+
+
+class Launcher:
+    def __init__(self, host: Host, settings: Settings, signals: Collection[int]) -> None:
+        self._host = host
+        self._settings = settings
+        self._news = News(host.trainer.num_devices)
+        self._request = StopRequest(host.sigterm_exception)
+        self._request.share(self._pass_on)
+        self._listener = Listener(self._request, signals, settings.stop_signals)
+
+    def _pass_on(self) -> None:
+        self._news.tell(self._request.signal or 0, self._request.presses)
+        self._request.notices.clear()  # rank 0 prints them
+        self._request.answer()
+
+    def _end_frozen_ranks(self) -> None:
+        for process, is_frozen in zip(getattr(self._host.spawner, "procs", ()), self._news.frozen, strict=False):
+            if is_frozen and process.is_alive():
+                show_stacks_and_kill(process.pid)
+
+    def launch(self, perform: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """``perform(news, *args, **kwargs)`` is the call in each rank."""
+        trainer, forget_fit = self._host.trainer, self._host.prepare_second_fit()
+        policy = "raise" if current_run() else self._settings.on_interrupt
+        with interrupt_policy(policy), tempfile.TemporaryDirectory() as directory:
+            main, result = _RankMain(perform, trainer, self._news, Path(directory)), None
+            crash: Exception | None = None
+            try:
+                result = self._spawn(main, *args, **kwargs)
+            except (ProcessExitedException, ProcessRaisedException) as error:
+                crash = error
+            endings = [pickle.loads(path.read_bytes()) for path in sorted(Path(directory).glob("*.ending"))]
+            report = endings[0].report if endings and endings[0].report else make_report(self._host, self._request)
+            store_report(trainer, report)
+            if (outcome := self._outcome(endings, crash)) is None:
+                return result
+            forget_fit()
+            self._mark_interrupted(report, outcome)
+            raise outcome
+        return None
+
+    def _spawn(self, main: _RankMain, /, *args: object, **kwargs: object) -> object:
+        spawner, listener = self._host.spawner, self._listener
+        assert spawner is not None
+        with ExitStack() as undo:
+            if current_run() is None:  # or the signals are an outer run's
+                undo.enter_context(surviving_closed_output(lambda: self._request.is_made))
+                undo.enter_context(listener.listening())
+                undo.enter_context(listener.ticking(self._end_frozen_ranks))
+            undo.enter_context(as_current(None))
+            undo.callback(_blocked_in_children.reset, _blocked_in_children.set(listener.signals))
+            start_resource_tracker(self._host.start_method, listener.signals)
+            return spawner.launch(main, *args, trainer=self._host.trainer, **kwargs)
+
+    def _outcome(self, endings: list[_Ending], crash: Exception | None) -> BaseException | None:
+        ended_badly = [ending for ending in endings if ending.traceback and ending.report is not None]
+        sigterm = self._host.sigterm_exception
+        failures = [
+            ending.error(sigterm) for ending in ended_badly if ending.report and ending.report.reason == "failed"
+        ]
+        if own := [error for error in failures if not isinstance(error, RankFailedError)]:
+            return own[0]
+        if forced := [ending for ending in ended_badly if ending.report and ending.report.forced]:
+            return forced[0].error(sigterm)
+        if isinstance(crash, ProcessExitedException):
+            # A rank whose main thread did not answer a deadline exits with the status that its stop would have had.
+            signum = crash.exit_code - 128 if self._request.signal and crash.exit_code > 128 else -crash.exit_code
+            if signum in self._listener.signals:
+                self._request.hear(signum)
+                return self._request.take_exception()
+            first_rank = self._host.trainer.node_rank * self._host.trainer.num_devices
+            return RankFailedError(first_rank + crash.error_index, describe_exit(crash.exit_code))
+        if failures or ended_badly:
+            return failures[0] if failures else ended_badly[0].error(sigterm)
+        return crash or (None if self._request.signal is None else self._request.take_exception())
+
+    def _mark_interrupted(self, report: Report, error: BaseException) -> None:
+        host = self._host
+        host.set_status("interrupted")
+        host.trainer.state.stage = None
+        own = make_report(host, self._request, error)
+        report = replace(report, reason=own.reason, exception=own.exception, signal=report.signal or own.signal)
+        store_report(host.trainer, report)
+        like_sigterm = {signal.Signals(signum).name for signum in self._listener.like_sigterm}
+        host.set_received_sigterm(report.reason == "terminated" and report.signal in like_sigterm)

@@ -1,0 +1,1 @@
+"""The position of a loader and its workers."""

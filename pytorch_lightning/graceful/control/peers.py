@@ -30,6 +30,15 @@ class Peers(Protocol):
 
     def launch(self, work: Callable[[], T]) -> T: ...
 
+    def together(self, step: Callable[[], T]) -> T:
+        """Do ``step``, which has no collective, on every rank. Returns on all of them, or raises on all of them.
+
+        A rank raises its own error, or else ``FailedElsewhereError``. What ends the run is raised without a vote.
+        """
+
+    def collect(self, payload: bytes) -> list[bytes]:
+        """Every rank's payload on rank 0, and an empty list on the others. Raises on all ranks or on none."""
+
     def is_stop_due(self, point: Point, seconds_to_step: float = 0) -> bool:
         """Whether a stop is requested, and every rank gets this same answer at this point."""
 
@@ -66,6 +75,12 @@ class Alone:
     def launch(self, work: Callable[[], T]) -> T:
         self._request.begin_starting()
         return work()
+
+    def together(self, step: Callable[[], T]) -> T:
+        return step()
+
+    def collect(self, payload: bytes) -> list[bytes]:
+        return [payload]
 
     def is_stop_due(self, point: Point, seconds_to_step: float = 0) -> bool:
         self.seconds_to_step = seconds_to_step

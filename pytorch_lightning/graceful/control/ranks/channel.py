@@ -58,6 +58,15 @@ class Channel:
     def votes(self, topic: str, build: Callable[..., T]) -> dict[int, T]:
         return {int(rank): build(*content) for rank, content in self._entries(f"votes/{topic}").items()}
 
+    def put(self, key: str, value: bytes) -> None:
+        self._store.set(self._prefix + key, value)  # type: ignore[arg-type]
+
+    def get(self, key: str) -> bytes:
+        return self._store.get(self._prefix + key)
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(self._prefix + key)
+
     def _append(self, key: str, name: str, content: Fields) -> None:
         self._store.append(self._prefix + key, json.dumps([name, *content]) + "\n")  # type: ignore[attr-defined]
 

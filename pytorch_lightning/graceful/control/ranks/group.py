@@ -11,7 +11,8 @@ from typing import TypeVar, cast
 import torch.distributed as dist
 
 from ...base.console import announce
-from ...base.errors import RankFailedError
+from ...base.errors import FailedElsewhereError, RankFailedError
+from ...base.log import note_swallowed, swallowing
 from ...base.process import unblock
 from ...base.report import Deadline, describe
 from ...lightning.spawned import News
@@ -21,6 +22,7 @@ from ..run import Run
 from .agreement import END, Agreement, Ballot, Decision, Failure, SafePointIndex
 from .children import CHILDREN
 from .coordinator import Coordinator
+from .mailbox import Mailbox
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ class Group:
         self._request = run.request
         self._news = news
         self._coordinator = Coordinator(run, watchdog, news)
-        self._readings = 0
+        self._readings = self._collections = 0
         self._has_agreed = False
         self.label = ""
         self.seconds_to_step = 0.0
@@ -74,6 +76,46 @@ class Group:
         if self._news is not None:
             self._news.has_joined = True
         self._request.begin_starting()
+
+    # Working together
+
+    def together(self, step: Callable[[], T]) -> T:
+        try:
+            result = step()
+        except Exception as error:
+            note_swallowed(error, "do this rank's part of a common step")
+            self._first_failure(describe(error))
+            raise
+        if (failure := self._first_failure(None)) is not None:
+            raise failure
+        return result
+
+    def _first_failure(self, own_reason: str | None) -> FailedElsewhereError | None:
+        host, trainer = self._run.host, self._run.trainer
+        rank = host.minimum(trainer.world_size if own_reason is None else trainer.global_rank)
+        self.raise_if_abandoned()  # an aborted reduction returns anything
+        if rank == trainer.world_size:
+            return None
+        return FailedElsewhereError(rank, str(host.broadcast(own_reason, rank)))
+
+    def collect(self, payload: bytes) -> list[bytes]:
+        channel = self._agreement.channel
+        self._collections += 1
+        mailbox = Mailbox(channel, f"collection {self._collections}")
+
+        def send() -> None:
+            if channel.rank != 0:
+                mailbox.put(payload)
+
+        def receive() -> list[bytes]:
+            return [payload, *map(mailbox.get, range(1, channel.world_size))] if channel.rank == 0 else []
+
+        try:
+            self.together(send)
+            return self.together(receive)
+        finally:
+            with swallowing("remove this rank's payload from the store"):
+                mailbox.remove_own()
 
     # Stopping together
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
+import torch
+
 from ...base.report import NamedStep
 from .loops import Loops
 from .namespace import Namespace
@@ -103,6 +105,24 @@ class Host:
         """Whether the step takes ``dataloader_iter``."""
         fetcher = getattr(self.trainer._active_loop, "_data_fetcher", None)
         return isinstance(fetcher, self.pl.loops.fetchers._DataLoaderIterDataFetcher)
+
+    # Small values between ranks. Every rank has to make the same calls.
+
+    def minimum(self, value: int) -> int:
+        with torch.inference_mode(False):
+            tensor = torch.tensor([value], device=self.trainer.strategy.root_device)
+            torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MIN)
+        return int(tensor)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        return self.trainer.strategy.broadcast(value, source)
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.trainer.world_size
+        if len(values) > 1:
+            with torch.inference_mode(False):  # gloo's thread writes to the tensors, and is not in that mode
+                torch.distributed.all_gather_object(values, value)
+        return values
 
     # How it is launched
 

@@ -8,13 +8,11 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
-import torch
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
@@ -24,17 +22,12 @@ from . import staging
 # An upload to these appears all at once or not at all, and their "rename" is a copy of the whole object.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}
 _DISK_FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
-_PIECE_BYTES = 2**24
 
 Fill = Callable[[IO[bytes]], object]
 
 
-def save_checkpoint(checkpoint: Mapping[str, object], filepath: object) -> None:
-    _write(filepath, partial(_stream, checkpoint))
-
-
-def write_whole(path: object, content: bytes) -> None:
-    _write(path, lambda file: file.write(content))
+def write_whole(path: object, content: bytes, *, is_synced: bool = True) -> None:
+    fill_whole(path, lambda file: file.write(content), is_synced=is_synced)
 
 
 def remove_checkpoint(path: object) -> None:
@@ -54,12 +47,12 @@ def set_aside_name(name: str) -> str:
     return f"being-replaced-{name}"
 
 
-def _write(path: object, fill: Fill) -> None:
+def fill_whole(path: object, fill: Fill, *, is_synced: bool = True) -> None:
     fs, target = url_to_fs(str(path))
     protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
     try:
         if isinstance(fs, LocalFileSystem):
-            _write_local(Path(target), fill)
+            _write_local(Path(target), fill, is_synced=is_synced)
         elif _OBJECT_STORES.intersection(protocols) or type(fs).mv is AbstractFileSystem.mv:
             # From memory, since that is what these libraries upload in parallel.
             content = io.BytesIO()
@@ -73,7 +66,7 @@ def _write(path: object, fill: Fill) -> None:
         raise OSError(code, f"Could not write ({error.strerror or error})", str(path)) from error
 
 
-def _write_local(target: Path, fill: Fill) -> None:
+def _write_local(target: Path, fill: Fill, *, is_synced: bool) -> None:
     old = target.stat() if target.exists() else None
     if old is not None and not stat.S_ISREG(old.st_mode):  # a device or a pipe; a directory raises
         with target.open("wb") as file:
@@ -93,9 +86,11 @@ def _write_local(target: Path, fill: Fill) -> None:
             if old is not None:
                 copy_permissions(old, staged)
             fill(file)
-            _flush_to_disk(file)
+            if is_synced:
+                _flush_to_disk(file)
         _replace(staged, target)
-    staging.sync(target.parent)
+    if is_synced:
+        staging.sync(target.parent)
 
 
 def copy_permissions(old: os.stat_result, new: Path) -> None:
@@ -158,35 +153,3 @@ def _write_remote(fs: AbstractFileSystem, target: str, fill: Fill) -> None:
             is_staged = staging.STAGED_NAME.fullmatch(posixpath.basename(path))
             if is_staged and (fs.modified(target) - fs.modified(path)).total_seconds() > staging.ABANDONED_SECONDS:
                 fs.rm(path)
-
-
-def _stream(checkpoint: Mapping[str, object], file: IO[bytes]) -> None:
-    outlet, handled = _Outlet(file), sys.exc_info()[1]
-    try:
-        torch.save(checkpoint, cast("IO[bytes]", outlet))
-    except RuntimeError as error:
-        # After a failed or interrupted write, torch tries to finish the archive, and raises about that.
-        cause = error.__context__
-        if cause is not None and cause is not handled and not isinstance(cause, RuntimeError):
-            raise cause from None
-        raise
-    finally:
-        outlet.file = None
-
-
-class _Outlet:
-    """An interrupted torch writer finishes its archive when it is collected, and aborts the process if that fails."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file: IO[bytes] | None = file
-
-    def write(self, data: bytes) -> int:
-        view = memoryview(data)
-        # In pieces: a remote file copies what it gets, and a signal's handler waits for the end of a write.
-        for start in range(0, len(view), _PIECE_BYTES):
-            if self.file is not None:
-                self.file.write(view[start : start + _PIECE_BYTES])
-        return len(view)
-
-    def flush(self) -> None:
-        pass

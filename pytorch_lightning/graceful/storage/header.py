@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, TypedDict, cast
 
 if TYPE_CHECKING:
-    from ..lightning.internals.loggers.log import LogPosition
     from .identity import Identity
+    from .log_position import LogPosition
     from .slurm import Job
 
 KEY = "lightning_graceful"

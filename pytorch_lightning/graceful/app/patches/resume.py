@@ -13,7 +13,8 @@ from ...base.torch_internals.workers import is_loader_worker
 from ...control.run import Run, current_run
 from ...lightning.fit import Steering
 from ...lightning.internals import seams
-from ...lightning.internals.loggers.files import add_columns, noting_choice
+from ...lightning.internals.loggers.csv_log import add_columns
+from ...lightning.internals.loggers.files import noting_choice
 from ...lightning.internals.namespace import Namespace
 from ...lightning.saving.keeper import ORDINAL
 from ...state.data.worker_states import worker_states_of

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ...base.settings import SettingError, is_enabled
 from ...lightning.internals import seams
-from ...storage.files import save_checkpoint
 from ...storage.sharded import replacing_directory
+from ...storage.streaming import save_checkpoint
 from ..patch import Patch
 
 if TYPE_CHECKING:

@@ -122,7 +122,7 @@ class Resume:
 
     def continue_run(self, header: Header) -> None:
         """Its logs and files go on too."""
-        rewind_logs(self._trainer, header["logs"])
+        rewind_logs(self._trainer, header["logs"], {})
         self._rewound = rewound_loggers(self._trainer, header["logs"])
         self._hooks.owes_last_file = True
 

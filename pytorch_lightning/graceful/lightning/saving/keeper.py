@@ -21,7 +21,7 @@ from ...storage.header import FORMAT, KEY, Header, Occasion
 from ...storage.identity import Identity, identify
 from ..following.follower import Follower
 from ..internals.checkpointing import TrainerFiles
-from ..internals.loggers.continuing import mark_logs
+from ..internals.loggers.continuing import log_positions
 
 ORDINAL = "_graceful_ordinal"
 _SLOW_SAVE = 1.0
@@ -205,7 +205,7 @@ class RunKeeper:
             is_cut_short=loops.is_cut_short,
             is_late=self.is_late,
             is_mid_step=bool(saving.notes),
-            logs=mark_logs(trainer),
+            logs=log_positions(trainer),
         )
 
     def _mark_unfinished(self, directory: str | None) -> None:

@@ -8,7 +8,9 @@ from argparse import Namespace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .log import Log, LogPosition, subdirectories
+from ....base.log import note_swallowed
+from ....storage.log_position import LogPosition
+from .log import Log, subdirectories
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import MLFlowLogger, WandbLogger
@@ -24,15 +26,17 @@ class MlflowLog(Log):
         root = logger.save_dir or self.trainer.default_root_dir
         return subdirectories(posixpath.join(root, experiment.experiment_id)) if experiment else []
 
-    def mark(self) -> LogPosition | None:
-        return LogPosition(version=self.logger._run_id) if self.logger._run_id else None
+    def position(self) -> LogPosition | None:
+        return LogPosition(version=str(self.logger._run_id)) if self.logger._run_id else None
 
-    def adopt(self, mark: LogPosition, directory: str) -> None:
-        logger, run_id = self.logger, str(mark["version"])
+    def adopt(self, position: LogPosition, directory: str) -> None:
+        logger, run_id = self.logger, str(position["version"])
         if logger._run_id is not None or not self.is_writer:
             return
         run = logger._mlflow_client.get_run(run_id)
-        if run.info.lifecycle_stage != "deleted":
+        if run.info.lifecycle_stage == "deleted":
+            warnings.warn(f"The MLflow run {run_id} was deleted. Logging goes on in a new run.", stacklevel=1)
+        else:
             logger._mlflow_client.update_run(run_id, status="RUNNING")
             logger._run_id = run_id
             vars(logger)["log_hyperparams"] = partial(_log_new_parameters, logger, set(run.data.params))
@@ -53,21 +57,38 @@ class WandbLog(Log):
         root = posixpath.join(self.logger.save_dir or self.trainer.default_root_dir, str(self.logger.name))
         return subdirectories(root) if self._is_unnamed() else []
 
-    def mark(self) -> LogPosition | None:
+    def position(self) -> LogPosition | None:
         return LogPosition(version=str(self.logger._experiment.id)) if self.logger._experiment else None
 
-    def adopt(self, mark: LogPosition, directory: str) -> None:
+    def adopt(self, position: LogPosition, directory: str) -> None:
         if not self._is_unnamed():
             return
         started = self.logger._experiment or getattr(sys.modules.get("wandb"), "run", None)
         # Under ddp_spawn, the launcher has started one by pickling the logger.
         started_id = self.logger._id if started is None else started.id
         if started_id is None:
-            self.logger._id = self.logger._wandb_init["id"] = str(mark["version"])
-        elif started_id != mark["version"]:
+            self._reopen(str(position["version"]))
+        elif started_id != position["version"]:
             warnings.warn(
-                f"The W&B run {mark['version']} is not continued, because the script or ddp_spawn has started another."
-                " To continue a run, give it a fixed id.",
+                f"The W&B run {position['version']} is not continued, because the script or ddp_spawn has started"
+                " another. To continue a run, give it a fixed id.",
+                stacklevel=1,
+            )
+
+    def _reopen(self, run_id: str) -> None:
+        """W&B refuses the id of a deleted run, with an error or a timeout that depends on its version."""
+        logger = self.logger
+        logger._id = logger._wandb_init["id"] = run_id
+        if not self.is_writer:
+            return
+        try:
+            _ = logger.experiment
+        except Exception as error:
+            note_swallowed(error, f"reopen the W&B run {run_id}")
+            logger._id = logger._wandb_init["id"] = None
+            warnings.warn(
+                f"The W&B run {run_id} could not be continued, as happens when it was deleted ({error})."
+                " Logging goes on in a new run.",
                 stacklevel=1,
             )
 

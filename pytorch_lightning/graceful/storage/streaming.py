@@ -1,0 +1,48 @@
+"""Streams a checkpoint into a whole file, without a copy of it in memory."""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from typing import IO, cast
+
+import torch
+
+from .files import fill_whole
+
+_PIECE_BYTES = 2**24
+
+
+def save_checkpoint(checkpoint: Mapping[str, object], filepath: object) -> None:
+    fill_whole(filepath, partial(_stream, checkpoint))
+
+
+def _stream(checkpoint: Mapping[str, object], file: IO[bytes]) -> None:
+    outlet, handled = _Outlet(file), sys.exc_info()[1]
+    try:
+        torch.save(checkpoint, cast("IO[bytes]", outlet))
+    except RuntimeError as error:
+        # After a failed or interrupted write, torch tries to finish the archive, and raises about that.
+        cause = error.__context__
+        if cause is not None and cause is not handled and not isinstance(cause, RuntimeError):
+            raise cause from None
+        raise
+    finally:
+        outlet.file = None
+
+
+class _Outlet:
+    """An interrupted torch writer finishes its archive when it is collected, and aborts the process if that fails."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file: IO[bytes] | None = file
+
+    def write(self, data: bytes) -> int:
+        view = memoryview(data)
+        # In pieces: a remote file copies what it gets, and a signal's handler waits for the end of a write.
+        for start in range(0, len(view), _PIECE_BYTES):
+            if self.file is not None:
+                self.file.write(view[start : start + _PIECE_BYTES])
+        return len(view)
+
+    def flush(self) -> None:
+        pass

@@ -9,6 +9,7 @@ from typing import TypeVar
 from ..base.console import warn
 from ..control.run import Run
 from ..state.component import Place, noting_errors
+from .internals.loggers.continuing import rewind_logs, rewound_loggers
 from .resuming.loading import Loading, warn_inexact
 from .resuming.resume import Resume
 from .saving.autosave import Schedule
@@ -139,7 +140,8 @@ class Steering:
         if not self.follower.has_baseline:
             self.follower.take_baseline()
             if (header := self._loading.choice.header) is not None and self._resume is not None:
-                self._resume.continue_run(header)
+                rewind_logs(self.trainer, header["logs"], {})
+                self._resume.continue_run(rewound_loggers(self.trainer, header["logs"]))
         if (resume := self._resume) is not None:
             resume.enter_epoch()
             if resume.place != "epoch":
@@ -174,7 +176,7 @@ class Steering:
         if self._batches_until_late_notes:
             self._batches_until_late_notes -= 1
             if not self._batches_until_late_notes:
-                self._warn_late(self.follower.parts.belongings.late_notes, self.data.late_notes)
+                self._warn_late(self.follower.parts.attributes.late_notes, self.data.late_notes)
         self._warn_of_lost_gradients()
         is_between_steps = self._loops.batches_begun % self.trainer.accumulate_grad_batches == 0
         if self._autosave is not None and is_between_steps and self.keeper.has_progress:
@@ -182,7 +184,7 @@ class Steering:
 
     def _warn_of_lost_gradients(self) -> None:
         parts = self.follower.parts
-        self._warn_late(parts.gradients.late_notes, parts.belongings.places.late_notes)
+        self._warn_late(parts.gradients.late_notes, parts.attributes.gradient_notes)
 
     def _warn_late(self, *sources: Callable[[], Iterator[str]]) -> None:
         if self._resumed is None:

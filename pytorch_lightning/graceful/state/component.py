@@ -11,7 +11,7 @@ Place = Literal["epoch", "loaders", "batch", "batch end", "validation", "validat
 ends stand for the rest of a hook in which a checkpoint was saved, and what follows that hook."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SaveRequest:
     """One snapshot in the making. Its ``notes`` are the reasons why resuming from it will not be exact."""
 

@@ -170,6 +170,12 @@ class Attributes(Component):
         self._belongings.is_complete = saved["is_complete"]
         self.is_whole = not self._belongings.restore(saved["changes"], notes)
 
+    def late_notes(self) -> Iterator[str]:
+        return self._belongings.late_notes()
+
+    def gradient_notes(self) -> Iterator[str]:
+        return self._belongings.places.late_notes()
+
 
 class GlobalGenerators(Component):
     def __init__(self, trainer: "Trainer") -> None:

@@ -18,7 +18,6 @@ from ...storage.header import Header
 from ..following.components import LoopsState
 from ..following.data import DataState
 from ..following.follower import Follower
-from ..internals.loggers.continuing import rewind_logs, rewound_loggers
 from ..internals.reentry import Reentry
 from .owed_hooks import OwedHooks, silenced
 
@@ -58,6 +57,9 @@ class Resume:
     def _tensors(self) -> dict[str, torch.Tensor]:
         module = self._trainer.lightning_module
         return dict([*module.named_parameters(), *module.named_buffers()])
+
+    def after_loading(self) -> None:
+        """Lightning has restored the module and the callbacks, and has called no start hook yet."""
 
     def obstacle(self, header: Header | None, is_unfinished: bool) -> str | None:
         """Why Lightning's own resume has to serve after all. Empty if there is nothing left to train."""
@@ -120,10 +122,9 @@ class Resume:
             and (self.place != "batch" or self._data["position"] is None)
         )
 
-    def continue_run(self, header: Header) -> None:
-        """Its logs and files go on too."""
-        rewind_logs(self._trainer, header["logs"], {})
-        self._rewound = rewound_loggers(self._trainer, header["logs"])
+    def continue_run(self, rewound_loggers: list[object]) -> None:
+        """The run's files go on too, and these loggers have been taken back to the checkpoint."""
+        self._rewound = rewound_loggers
         self._hooks.owes_last_file = True
 
     def enter_epoch(self) -> None:

@@ -144,7 +144,11 @@ class RunKeeper:
         with undisturbed(trainer.strategy.root_device):
             checkpoint = self.files.dump()
         timeout = self.run.settings.worker_waits.for_state
-        self.add_snapshot(checkpoint, occasion, SaveRequest(False, is_ending, True, timeout, path))
+        self.add_snapshot(
+            checkpoint,
+            occasion,
+            SaveRequest(is_ordinary=False, is_ending=is_ending, is_on_all_ranks=True, timeout=timeout, path=path),
+        )
         self.files.write(checkpoint, path)
         return path
 

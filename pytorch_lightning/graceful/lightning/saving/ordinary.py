@@ -58,7 +58,13 @@ class OrdinarySaves:
         )
         saver = self._saver.state_key if self._saver is not None and is_regular else None
         request = SaveRequest(
-            True, False, is_regular, settings.worker_waits.for_state, path, saver, notes=[] if is_regular else [why]
+            is_ordinary=True,
+            is_ending=False,
+            is_on_all_ranks=is_regular,
+            timeout=settings.worker_waits.for_state,
+            path=path,
+            saver=saver,
+            notes=[] if is_regular else [why],
         )
         try:
             self._add_snapshot(checkpoint, request, hook)

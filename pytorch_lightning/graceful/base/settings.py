@@ -51,6 +51,8 @@ class Settings(NamedTuple):
     stop_timeout: float | None = None
     stall_timeout: float | None = None
     stop_signals: tuple[int, ...] = ()
+    state_dir: str = ".lightning_graceful"
+    resume: str | None = None
 
     @property
     def has_deadline(self) -> bool:
@@ -95,6 +97,20 @@ def _signals(text: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def _local_directory(text: str) -> str:
+    if not text or "://" in text or "\0" in text:
+        raise ValueError(text)
+    return os.path.expanduser(text)
+
+
+def _run_to_resume(text: str) -> str | None:
+    if text in ("", "none", "off"):
+        return None
+    if not re.fullmatch("new|[0-9a-f]+", text):
+        raise ValueError(text)
+    return text
+
+
 class _Reader(NamedTuple):
     parse: Callable[[str], object]
     accepts: str
@@ -115,6 +131,8 @@ _READERS = {
     "stop_timeout": _Reader(_seconds_or_off, f"off, {_DURATION}"),
     "stall_timeout": _Reader(_seconds_or_off, f"off, {_DURATION}"),
     "stop_signals": _Reader(_signals, "signals that a process can handle, such as USR2,XCPU"),
+    "state_dir": _Reader(_local_directory, "the path of a local or mounted directory", keeps_case=True),
+    "resume": _Reader(_run_to_resume, "new, or a run's id as `python -m lightning_graceful runs` shows it"),
 }
 _configured: dict[str, object] = {}
 
@@ -132,6 +150,8 @@ def configure(
     stop_timeout: Duration | None = None,
     stall_timeout: Duration | None = None,
     stop_signals: str | Sequence[int | str] | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+    resume: str | None = None,
 ) -> None:
     """Change settings for later Trainer calls in this process. What is given here wins over the environment.
 
@@ -150,6 +170,8 @@ def configure(
         stop_timeout: How long a stop may take to reach a safe point before it is forced, or ``"off"``.
         stall_timeout: How long a run may make no progress before it fails with ``StalledError``, or ``"off"``.
         stop_signals: More signals that act as SIGTERM does.
+        state_dir: Where unfinished runs keep their records, and the state that ordinary checkpoints leave out.
+        resume: The id of a run to continue, or a unique start of one. ``"new"`` starts afresh.
 
     Raises:
         SettingError: A value is not accepted. No setting is changed then.

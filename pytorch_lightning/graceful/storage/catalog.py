@@ -1,143 +1,175 @@
-"""The checkpoints in some directories, and the runs that they belong to. All is read from the files, not from dates."""
+"""The checkpoints that have been opened so far, and the runs that they belong to. Nothing goes by a file's date."""
 
-import itertools
 import os
-import posixpath
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
-
+from ..base.log import debug, note_swallowed
 from . import markers
-from .header import KEY, Header, header_in
+from .header import KEY, Header, Identity, header_in
+from .locations import OUR_NAME, canonical, is_own_file, is_requeue_file, is_same_place, names_in
 from .peek import Damaged, UnknownFormat, peek
-
-OUR_NAME = re.compile(r"(interrupted|autosave)-epoch=\d+-step=\d+(-v\d+)?\.ckpt")
-REQUEUE_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")
+from .records import RunRecord
 
 
-class CheckpointDirectory(NamedTuple):
-    """A directory, and the names in it that a run like ours would give its checkpoints."""
-
-    directory: str
-    names: re.Pattern[str]
+@dataclass(frozen=True)
+class CheckpointDirectory:
+    path: str
+    pattern: re.Pattern[str]
+    """Of the names that a run like ours would give its checkpoints."""
     is_named: bool
     """By the user, so that it belongs to whoever saves there. Elsewhere a run has to prove that it is the same."""
     depth: int = 1
 
+    @cached_property
+    def place(self) -> str:
+        return canonical(self.path)
 
-@dataclass(frozen=True)
+    @cached_property
+    def names(self) -> frozenset[str]:
+        try:
+            return names_in(self.path, self.depth)
+        except OSError as error:
+            note_swallowed(error, f"list {self.path}")
+            return frozenset()
+
+    @cached_property
+    def marked_runs(self) -> set[str]:
+        return markers.unfinished_runs(self.path) if self.names else set()
+
+    @property
+    def checkpoints(self) -> list[str]:
+        return [os.path.join(self.path, name) for name in sorted(filter(self.pattern.fullmatch, self.names))]
+
+    @property
+    def shows_unfinished_run(self) -> bool:
+        return any(map(OUR_NAME.fullmatch, self.names)) or bool(self.marked_runs)
+
+
+@dataclass(frozen=True, eq=False)
 class File:
     path: str
-    shelf: CheckpointDirectory
+    directory: CheckpointDirectory
     step: int
+    """-1 if a ``fit`` cannot go on from it."""
     header: Header | None
-    has_snapshot: bool
-    neighbours: frozenset[str] = field(repr=False)
-
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
-
-    @property
-    def is_ours(self) -> bool:
-        """Written by this package alone, and not renamed by a user who wants to keep it."""
-        return bool(OUR_NAME.fullmatch(self.name) or REQUEUE_NAME.fullmatch(self.name))
+    has_state: bool
 
     @property
     def is_passed(self) -> bool:
-        return markers.passed(self.name) in self.neighbours
+        return markers.passed_name(os.path.basename(self.path)) in self.directory.names
+
+
+class BadFile(NamedTuple):
+    path: str
+    directory: CheckpointDirectory
+    reason: str
+
+
+def progress(header: Header) -> tuple[int, ...]:
+    """Orders a run's checkpoints from the worst to go on from to the best."""
+    is_sound = not header["is_mid_step"]
+    return header["is_finite"], header["step"], is_sound, header["batches"], not header["is_late"], header["serial"]
 
 
 class SavedRun:
-    """The files of one run, which may have had many lives."""
+    """One run, which may have had many lives. It has files, a record, or both."""
 
-    def __init__(self, files: list[File]) -> None:
-        self.files = files
-        self.furthest = max(files, key=_progress)
-        assert self.furthest.header is not None
-        self.header: Header = self.furthest.header
-        self.saved_at = max(file.header["saved_at"] for file in files if file.header)
+    def __init__(self, headers: dict[File, Header], record: RunRecord | None) -> None:
+        self.headers, self.record = headers, record
+        self.furthest = max(headers, key=self._rank, default=None)
+        if self.furthest is not None:
+            self.header = headers[self.furthest]
+        else:
+            assert record is not None
+            self.header = record.header
+
+    def _rank(self, file: File) -> tuple[int, ...]:
+        header = self.headers[file]
+        return *progress(header), os.path.basename(file.path) == header["name"]  # a file before a link to it
 
     @property
-    def is_finished(self) -> bool:
-        if any(markers.unfinished(self.header["run"]) in file.neighbours for file in self.files):
+    def id(self) -> str:
+        return self.header["run"]
+
+    @property
+    def identity(self) -> Identity:
+        return self.header["identity"]
+
+    @property
+    def saved_at(self) -> float:
+        return max([*(each["saved_at"] for each in self.headers.values()), self.record.updated_at if self.record else 0])
+
+    @property
+    def own_files(self) -> list[str]:
+        return [file.path for file in self.headers if is_own_file(file.path)]
+
+    @property
+    def has_requeued(self) -> bool:
+        return any(map(is_requeue_file, self.own_files + (self.record.own_files if self.record else [])))
+
+    @property
+    def is_finished(self) -> bool | None:
+        """None where there are only ordinary checkpoints from before its limit, which a finished run leaves too."""
+        if self.record is not None:
+            return self.record.state == "finished"
+        if any(self.id in file.directory.marked_runs for file in self.headers):
             return False
-        if ours := [file for file in self.files if file.is_ours]:
-            return any(file.is_passed for file in ours)
-        # A copy may have lost the hidden marker.
-        return self.header["is_at_limit"] or is_same_place(self.header["directory"], self.furthest.shelf.directory)
-
-    @property
-    def is_alive(self) -> bool:
-        return any(markers.is_alive(each, self.header["run"]) for each in {file.shelf.directory for file in self.files})
-
-
-def _progress(file: File) -> tuple[int, ...]:
-    header = file.header
-    assert header is not None
-    is_sound = not (header["is_mid_step"] or header["is_late"])
-    return header["batches"], header["step"], is_sound, header["serial"], file.name == header["name"]
+        if self.own_files:
+            return any(file.is_passed for file in self.headers)
+        old_place = self.header["format_2_directory"]
+        has_lost_marker = old_place and any(is_same_place(old_place, file.directory.path) for file in self.headers)
+        return True if self.header["is_at_limit"] or has_lost_marker else None
 
 
 class Catalog:
-    def __init__(self, shelves: list[CheckpointDirectory], only_if_unfinished: bool = False) -> None:
-        """``only_if_unfinished`` opens no file unless some name shows an unfinished run."""
-        self.shelves = shelves
+    def __init__(self, records: list[RunRecord]) -> None:
+        self.records = {record.id: record for record in records}
         self.files: list[File] = []
-        self.damaged: list[tuple[str, CheckpointDirectory, str]] = []
-        listings = {shelf: _names_on(shelf) for shelf in shelves}
-        signs = (markers.unfinished(""), "interrupted-", "autosave-")
-        if only_if_unfinished and not any(name.startswith(signs) for names in listings.values() for name in names):
-            return
-        paths = {
-            os.path.join(shelf.directory, name): shelf
-            for shelf, names in listings.items()
-            for name in sorted(filter(shelf.names.fullmatch, names))
-        }
-        for path, shelf in paths.items():
-            self._read(path, shelf, listings[shelf])
+        self.damaged: list[BadFile] = []
+        self.unreadable: list[BadFile] = []
+        self._opened: set[str] = set()
 
-    def _read(self, path: str, shelf: CheckpointDirectory, neighbours: frozenset[str]) -> None:
+    def open_all(self, directory: CheckpointDirectory) -> None:
+        for path in directory.checkpoints:
+            self.open(path, directory)
+
+    def open(self, path: str, directory: CheckpointDirectory) -> File | None:
+        """Reads its header, unless that has been done. None unless the file is new here, and whole."""
+        if (place := os.path.join(directory.place, os.path.relpath(path, directory.path))) in self._opened:
+            return None
+        self._opened.add(place)
         try:
-            values = peek(path)
-        except UnknownFormat:  # a CheckpointIO of the user's may have written it
-            named = re.search(r"step=(\d+)", os.path.basename(path))
-            self.files.append(File(path, shelf, int(named[1]) if named else -1, None, True, neighbours))
+            self.files.append(_read(path, directory))
+            return self.files[-1]
         except Damaged as error:
-            self.damaged.append((path, shelf, str(error)))
-        except FileNotFoundError:  # a link whose file is gone, or a file that a living run has just replaced
-            pass
-        else:
-            step = values.get("global_step")
-            step = step if isinstance(step, int) and ("lr_schedulers" in values or KEY in values) else -1
-            self.files.append(File(path, shelf, step, header_in(values), KEY in values, neighbours))
+            self.damaged.append(BadFile(path, directory, str(error)))
+        except FileNotFoundError:
+            debug(f"{path} is a link whose file is gone, or a living run has just replaced it.")
+        except OSError as error:
+            note_swallowed(error, f"read {path}")
+            self.unreadable.append(BadFile(path, directory, str(error)))
+        return None
 
     def runs(self) -> list[SavedRun]:
         """The one that has saved last comes first."""
-        files: dict[str, list[File]] = {}
+        headers: dict[str, dict[File, Header]] = {run: {} for run in self.records}
         for file in self.files:
             if file.header is not None:
-                files.setdefault(file.header["run"], []).append(file)
-        return sorted(map(SavedRun, files.values()), key=lambda run: run.saved_at, reverse=True)
+                headers.setdefault(file.header["run"], {})[file] = file.header
+        runs = (SavedRun(found, self.records.get(run)) for run, found in headers.items())
+        return sorted(runs, key=lambda run: run.saved_at, reverse=True)
 
 
-def _names_on(shelf: CheckpointDirectory) -> frozenset[str]:
-    fs, root = url_to_fs(shelf.directory)
-    fs.invalidate_cache(root)
-    found = fs.find(root, maxdepth=shelf.depth, withdirs=True) if fs.exists(root) else []
-    return frozenset(posixpath.relpath(path, root) for path in found) | markers.all_unfinished(shelf.directory)
-
-
-def free_path(directory: str, prefix: str, epoch: int, step: int) -> str:
-    fs, _ = url_to_fs(directory)
-    suffixes = itertools.chain([""], (f"-v{version}" for version in itertools.count(1)))
-    paths = (os.path.join(directory, f"{prefix}-epoch={epoch}-step={step}{suffix}.ckpt") for suffix in suffixes)
-    return next(path for path in paths if not fs.exists(path))
-
-
-def is_same_place(one: str, other: str) -> bool:
-    (fs, one), (_, other) = url_to_fs(one), url_to_fs(other)
-    return os.path.realpath(one) == os.path.realpath(other) if isinstance(fs, LocalFileSystem) else one == other
+def _read(path: str, directory: CheckpointDirectory) -> File:
+    try:
+        values = peek(path)
+    except UnknownFormat:  # a CheckpointIO of the user's may have written it
+        named = re.search(r"step=(\d+)", os.path.basename(path))
+        return File(path, directory, int(named[1]) if named else -1, None, has_state=True)
+    step = values.get("global_step")
+    if not isinstance(step, int) or not ("lr_schedulers" in values or KEY in values):
+        step = -1
+    return File(path, directory, step, header_in(values), has_state=KEY in values)

@@ -1,29 +1,57 @@
-"""What a checkpoint says of itself."""
+"""What a checkpoint says of itself: whose it is, and how far that run had got. It holds no text of the user's."""
 
+import hashlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, TypedDict, cast
+from typing import Literal, TypedDict, cast
 
-if TYPE_CHECKING:
-    from .identity import Identity
-    from .log_position import LogPosition
-    from .slurm import Job
+from .log_position import LogPosition
 
 KEY = "lightning_graceful"
 FORMAT = 3
 
-Occasion = Literal["stop", "requeue", "autosave", "ordinary", "hook"]
-"""We write the first three. ``ModelCheckpoint`` writes ordinary files, and a hook the others."""
+Occasion = Literal["stop", "error", "requeue", "autosave", "ordinary", "hook"]
+"""``ModelCheckpoint`` writes ordinary files, and the user's own code those of a hook. We write the others."""
+
+
+class Identity(TypedDict):
+    """What makes two lives the same run, as digests."""
+
+    script: str
+    arguments: str
+    run_id: str | None
+    array_task: str | None
+    model: str
+    hyperparameters: dict[str, str | None]
+    """None is a value that only asks for the resume, and so equals any."""
+    seed: str | None
+    data: dict[str, str]
+    # Its place among the fits of its process
+    ordinal: int
+    """How many came before it."""
+    sharers: int
+    """How many of those had the same command and wrote to the same place."""
+    twins: int
+    """How many of those were the same in all of the above too."""
+    turn: int
+    """How many of those came from the same call, as in a loop."""
+    call: str | None
+    """The lines that called ``fit``, and the Trainer's limits."""
+    attempt: str | None
+    """The same for a ``fit`` and its retries within one process."""
+
+
+class Job(TypedDict):
+    name: str
+    step: str | None
+    restarts: int
 
 
 class Header(TypedDict):
-    """Says whose file it is and how far it has got, in values that can be read without loading any tensor."""
-
     run: str
-    identity: "Identity"
-    job: "Job | None"
+    identity: Identity
+    job: Job | None
     names: list[str]
-    """How the run's checkpoint callbacks name their files."""
-    directory: str
+    """Digests of the patterns by which the run's checkpoint callbacks name their files."""
     name: str
     occasion: Occasion
     saved_at: float
@@ -32,18 +60,52 @@ class Header(TypedDict):
     step: int
     batches: int
     world_size: int
-    seeds: list[str | None]
+    limits: list[float]
+    """The highest ``max_steps`` and ``max_epochs`` of the run's lives."""
+    settings: dict[str, str]
+    """The numbers that the script gave its optimizers, schedulers and callbacks, and that a checkpoint overrules."""
     is_at_limit: bool
     is_cut_short: bool
     """A limit has ended the epoch early."""
     is_late: bool
-    """It was saved after a time limit had ended the run."""
+    """It was saved after the stop checkpoint of a life that a limit has ended."""
     is_mid_step: bool
+    is_finite: bool
     marks_ordinary_files: bool
-    logs: "list[LogPosition]"
+    """Whether the run's ordinary checkpoints have a header too."""
+    logs: list[LogPosition]
+    format_2_directory: str | None
+    """Where a file of format 2 was saved. Its run has markers in the place of a record."""
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def is_ordinary(header: Header) -> bool:
+    return header["occasion"] in ("ordinary", "hook")
 
 
 def header_in(checkpoint: Mapping[str, object]) -> Header | None:
     entry = checkpoint.get(KEY)
-    header = entry.get("header") if isinstance(entry, dict) and entry.get("format") in (2, FORMAT) else None
-    return cast("Header", header) if isinstance(header, dict) and header.keys() >= Header.__required_keys__ else None
+    if not isinstance(entry, dict) or not isinstance(header := entry.get("header"), dict):
+        return None
+    if entry.get("format") == 2 and header.keys() >= {"identity", "seeds", "names", "directory"}:
+        header = _from_format_2(header)
+    elif entry.get("format") != FORMAT:
+        return None
+    return cast("Header", header) if header.keys() >= Header.__required_keys__ else None
+
+
+def _from_format_2(header: dict[str, object]) -> dict[str, object]:
+    old, seed = cast("Identity", header["identity"]), cast("list[str | None]", header["seeds"])[0]
+    place = dict.fromkeys(("sharers", "twins", "turn"), old["ordinal"]) | {"call": None, "attempt": None}
+    identity = {**old, **place, "model": digest(old["model"]), "seed": seed and digest(seed), "data": {}}
+    return header | {
+        "identity": identity,
+        "names": list(map(digest, cast("list[str]", header["names"]))),
+        "limits": [],
+        "settings": {},
+        "is_finite": True,
+        "format_2_directory": header["directory"],
+    }

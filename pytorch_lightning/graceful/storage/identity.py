@@ -1,79 +1,65 @@
-"""What makes two lives the same run. Only digests are stored, since a command line can hold secrets."""
+"""Compares the identity of a saved run with that of the ``fit`` at hand."""
 
-import hashlib
-import os
-import re
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import TypedDict
+from .header import Identity
 
-from ..base.console import is_notebook_kernel
-from . import slurm
-
-
-class Identity(TypedDict):
-    script: str
-    arguments: str
-    run_id: str | None
-    array_task: str | None
-    model: str
-    hyperparameters: dict[str, str]
-    ordinal: int
-    """How many fits came before it in the process."""
-
-
-def identify(model: type, hyperparameters: Mapping[str, object], ordinal: int, run_id: str | None) -> Identity:
-    # A kernel's arguments change with every start, and its cells are run in any order.
-    is_kernel = is_notebook_kernel()
-    script, *arguments = [""] if is_kernel or run_id else sys.argv or [""]
-    return Identity(
-        script=_digest(os.path.basename(script)),
-        arguments=_digest(list(_without_checkpoint(arguments))),
-        run_id=run_id and _digest(run_id),
-        array_task=slurm.array_task(),
-        model=model.__qualname__,
-        hyperparameters={str(name): _digest(value) for name, value in hyperparameters.items()},
-        ordinal=0 if is_kernel else ordinal,
-    )
+_NAMES = {
+    "script": "the script",
+    "arguments": "the arguments",
+    "run_id": "run_id",
+    "array_task": "the array task",
+    "model": "the model's class",
+}
 
 
 def differences(one: Identity, other: Identity) -> list[str]:
-    names = {
-        "script": "the script",
-        "arguments": "the arguments",
-        "run_id": "run_id",
-        "array_task": "the array task",
-        "model": "the model's class",
-        "ordinal": "its place among the script's fits",
-    }
-    found = [text for name, text in names.items() if one.get(name) != other.get(name)]
+    """In the command and the model, as a message names them."""
+    found = [text for field, text in _NAMES.items() if one.get(field) != other.get(field)]
+    return found + [f"the hyperparameter {name}" for name in other_hyperparameters(one, other)]
+
+
+def other_hyperparameters(one: Identity, other: Identity) -> list[str]:
     ours, theirs = one["hyperparameters"], other["hyperparameters"]
-    return found + [f"the hyperparameter {name}" for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    pairs = {name: (ours.get(name, ""), theirs.get(name, "")) for name in ours | theirs}
+    return [name for name, pair in pairs.items() if _both_say_otherwise(*pair)]
 
 
 def has_same_command(one: Identity, other: Identity) -> bool:
-    return all(one.get(name) == other.get(name) for name in ("script", "arguments", "run_id"))
+    return all(one.get(field) == other.get(field) for field in ("script", "arguments", "run_id", "array_task"))
 
 
-def _without_checkpoint(arguments: list[str]) -> Iterator[str]:
-    """Asking for a resume does not make it another run."""
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        if before != "--ckpt_path" and argument.partition("=")[0] != "--ckpt_path":
-            yield argument
+def has_other_data(one: Identity, other: Identity) -> bool:
+    """Only in what both know: a data module has more attributes once it has been set up."""
+    return any(_both_say_otherwise(value, other["data"].get(name)) for name, value in one["data"].items())
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(_text(value).encode(errors="replace")).hexdigest()[:16]
+def has_other_seed(one: Identity, other: Identity) -> bool:
+    # Format 2, which has no call, knew only of `seed_everything`.
+    if one["call"] is None or other["call"] is None:
+        return _both_say_otherwise(one["seed"], other["seed"])
+    return one["seed"] != other["seed"]
 
 
-def _text(value: object) -> str:
-    if isinstance(value, Mapping):
-        return str(sorted((str(key), _text(item)) for key, item in value.items()))
-    if isinstance(value, set | frozenset):
-        return str(sorted(map(_text, value)))
-    if isinstance(value, list | tuple):
-        return str([_text(item) for item in value[:1000]])
-    with suppress(Exception):
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-    return type(value).__qualname__
+def is_named_apart(one: Identity, other: Identity) -> bool:
+    return _both_say_otherwise(one["run_id"], other["run_id"]) or _both_say_otherwise(
+        one["array_task"], other["array_task"]
+    )
+
+
+def is_same_fit(one: Identity, other: Identity) -> bool:
+    return not (differences(one, other) or has_other_data(one, other) or has_other_seed(one, other))
+
+
+def is_told_from_twins(saved: Identity, ours: Identity) -> bool:
+    """Whether more than its position shows that the saved run is this one of a script's equal fits.
+
+    A script that skips finished fits moves the others up, so a later turn of a loop proves nothing.
+    """
+    if saved["call"] is None:
+        return saved["ordinal"] == ours["ordinal"]
+    if not (saved["twins"] or ours["twins"]):
+        return True
+    return saved["call"] == ours["call"] and not (saved["turn"] or ours["turn"])
+
+
+def _both_say_otherwise(one: str | None, other: str | None) -> bool:
+    return one is not None and other is not None and one != other

@@ -8,17 +8,11 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypedDict
 
 from fsspec.core import url_to_fs
 
 from ..base.console import announce
-
-
-class Job(TypedDict):
-    name: str
-    step: str | None
-    restarts: int
+from .header import Job
 
 
 def current_job() -> Job | None:

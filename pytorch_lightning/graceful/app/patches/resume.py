@@ -2,21 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from ...base.report import last_report
 from ...base.torch_internals import seams as torch_seams
 from ...base.torch_internals.loader_iterators import LoaderIterator
 from ...base.torch_internals.workers import is_loader_worker
 from ...control.run import Run, current_run
-from ...lightning.fit import Steering
+from ...lightning.fit import Fit
 from ...lightning.internals import seams
 from ...lightning.internals.loggers.csv_log import add_columns
 from ...lightning.internals.loggers.files import noting_choice
-from ...lightning.internals.namespace import Namespace
-from ...lightning.saving.keeper import ORDINAL
+from ...lightning.loop_driver import LoopDriver
+from ...lightning.resuming.introduction import introduced
+from ...lightning.resuming.start import FitStart
 from ...state.data.worker_states import worker_states_of
 from ..patch import Method, Patch, during_run
 
@@ -26,197 +25,191 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_ended_fits = [0]
-_steerings: dict[Run | None, Steering] = {}
+_fits: dict[Run | None, Fit] = {}
 
 
 @contextmanager
-def steering_of(run: Run) -> Iterator[None]:
-    steering = _steerings[run] = Steering(run, partial(_watch_batches, run.lightning))
-    run.safe_points.keeper = steering.keeper
+def following(run: Run) -> Iterator[None]:
+    fit = _fits[run] = Fit(run)
+    run.safe_points.keeper = fit.stops
     try:
         yield
-    finally:
-        _steerings.pop(run).keeper.let_go()
+    except BaseException as error:
+        _fits.pop(run).close(error)
+        raise
+    _fits.pop(run).close(None)
 
 
-def _steered(
-    wrapper: Callable[Concatenate[Steering, Callable[[], R], P], R],
+def current_fit() -> Fit | None:
+    return _fits.get(current_run())
+
+
+def during_fit(
+    wrapper: Callable[Concatenate[Fit, Callable[[], R], P], R],
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """A ``wrap`` that calls ``wrapper(steering, proceed, *args)``, where ``proceed()`` makes the original call."""
+    """A ``wrap`` that calls ``wrapper(fit, proceed, *args)``, where ``proceed()`` makes the original call."""
 
     def wrap(original: Callable[P, R]) -> Callable[P, R]:
         def replacement(*args: P.args, **kwargs: P.kwargs) -> R:
-            if (steering := _steerings.get(current_run())) is None:
+            if (fit := _fits.get(current_run())) is None:
                 return original(*args, **kwargs)
-            return wrapper(steering, lambda: original(*args, **kwargs), *args, **kwargs)
+            return wrapper(fit, lambda: original(*args, **kwargs), *args, **kwargs)
 
         return replacement
 
     return wrap
 
 
-def _counting_fits(original: Callable[Concatenate["Trainer", P], R]) -> Callable[Concatenate["Trainer", P], R]:
-    """Outside the run, since spawned ranks do not know what their launcher has done before."""
+def _in_loops(method: Callable[[LoopDriver, Callable[[], R]], R]) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    return during_fit(lambda fit, proceed, *_, **__: method(fit.loops, proceed))
 
-    def call(trainer: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        is_fit = trainer.state.fn == "fit"
-        setattr(trainer, ORDINAL, _ended_fits[0])
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            # The fit that follows a stopped one is its next life.
-            report = last_report(trainer)
-            _ended_fits[0] += is_fit and (report is None or report.reason in ("finished", "failed"))
+
+def _at_start(method: Callable[[FitStart, Callable[[], R]], R]) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    return during_fit(lambda fit, proceed, *_, **__: method(fit.start, proceed))
+
+
+def _introducing(original: Method) -> Method:
+    def call(trainer: "Trainer", trainer_fn: object, *args: object, **kwargs: object) -> object:
+        with introduced(trainer, args):
+            return original(trainer, trainer_fn, *args, **kwargs)
 
     return call
 
 
 def _parse_ckpt_path(
-    steering: Steering,
-    proceed: Callable[[], object],
-    /,
-    connector: object,
-    state_fn: object,
-    ckpt_path: object,
-    **_: object,
+    fit: Fit, proceed: Callable[[], object], /, connector: object, state_fn: object, ckpt_path: object, **_: object
 ) -> object:
-    return steering.parse_ckpt_path(ckpt_path, proceed)
+    return fit.start.parse_ckpt_path(ckpt_path, proceed)
 
 
-def _decide(steering: Steering, proceed: Callable[[], None], trainer: "Trainer") -> None:
-    steering.decide()
+def _make_plan(fit: Fit, proceed: Callable[[], None], trainer: "Trainer") -> None:
+    fit.start.make_plan()
     proceed()
 
 
-def _resume_start(
-    original: Callable[Concatenate[object, object, P], None],
-) -> Callable[..., None]:
-    def resume_start(connector: object, checkpoint_path: object = None, *args: P.args, **kwargs: P.kwargs) -> None:
-        if (steering := _steerings.get(current_run())) is None:
-            return original(connector, checkpoint_path, *args, **kwargs)
-        return steering.resume_start(checkpoint_path, lambda path: original(connector, path, *args, **kwargs))
+def _load(original: Method) -> Method:
+    def resume_start(connector: object, checkpoint_path: object = None, *args: object, **kwargs: object) -> None:
+        def load(path: object) -> None:
+            original(connector, path, *args, **kwargs)
+
+        return load(checkpoint_path) if (fit := current_fit()) is None else fit.start.load(checkpoint_path, load)
 
     return resume_start
 
 
-def _sanity_check(steering: Steering, proceed: Callable[[], None], trainer: "Trainer") -> None:
-    with steering.sanity_check():
-        proceed()
+def _search(fit: Fit, proceed: Callable[[], object], /, *_: object, **__: object) -> object:
+    with fit.start.searching():
+        return proceed()
 
 
-def _set_up_data(steering: Steering, proceed: Callable[[], None], loop: object) -> None:
-    return steering.data.set_up(loop, proceed) if steering.follows else proceed()
+def _set_up_data(fit: Fit, proceed: Callable[[], None], loop: object) -> None:
+    return fit.loops.data.set_up(loop, proceed) if fit.loops.follows else proceed()
 
 
 def _train_batch(original: Method) -> Method:
     """Each step pays for this one, so it does without the general wrapper."""
 
-    def advance(loop: object, data_fetcher: object) -> None:
-        if (steering := _steerings.get(current_run())) is not None:
-            steering.before_batch()
+    def advance(loop: object, data_fetcher: object) -> object:
+        if (fit := _fits.get(current_run())) is None or not fit.loops.watches_batches:
+            return original(loop, data_fetcher)
+        fit.loops.before_batch()
         original(loop, data_fetcher)
-        if steering is not None:
-            steering.after_batch()
+        return fit.loops.after_batch()
 
     return advance
 
 
-@cache
-def _watch_batches(lightning: Namespace) -> None:
-    seams.TRAIN_BATCH.patch(lightning.get, _train_batch)
+def _iterate(fit: Fit, proceed: Callable[[], object], combined: object) -> object:
+    return fit.loops.iterate(combined, proceed)
 
 
-def _iterate(steering: Steering, proceed: Callable[[], object], combined: object) -> object:
-    return steering.iterate(combined, proceed)
+def _ask_for_states(fit: Fit, proceed: Callable[[], object], combined: object) -> object:
+    return fit.loops.data.ask_for_states(proceed)
 
 
-def _ask_for_states(steering: Steering, proceed: Callable[[], object], combined: object) -> object:
-    return steering.data.ask_for_states(proceed)
-
-
-def _build_iterator(steering: Steering, proceed: Callable[[], None], iterator: LoaderIterator, loader: object) -> None:
+def _build_iterator(fit: Fit, proceed: Callable[[], None], iterator: LoaderIterator, loader: object) -> None:
     proceed()
-    if (opening := steering.data.opening()) is not None and opening.loader is loader:
+    if (opening := fit.loops.data.opening()) is not None and opening.loader is loader:
         opening.adopt(iterator)
 
 
 def _reset_iterator(
-    steering: Steering,
-    proceed: Callable[[], None],
-    iterator: LoaderIterator,
-    loader: object,
-    first_iter: bool = False,
+    fit: Fit, proceed: Callable[[], None], iterator: LoaderIterator, loader: object, first_iter: bool = False
 ) -> None:
     if not first_iter:
-        for followed in steering.data.followed():
+        for followed in fit.loops.data.followed():
             followed.note_reset(iterator)
         if (workers := worker_states_of(iterator)) is not None:
             workers.passes += 1
     proceed()
 
 
-def _start_process(steering: Steering, proceed: Callable[[], None], process: BaseProcess) -> None:
-    opening = steering.data.opening()
+def _start_process(fit: Fit, proceed: Callable[[], None], process: BaseProcess) -> None:
+    opening = fit.loops.data.opening()
     if opening is not None and is_loader_worker(process) and (workers := worker_states_of(opening.built)) is not None:
         workers.equip(process)
     proceed()
 
 
 def _checkpointer_saves(
-    steering: Steering, proceed: Callable[[], None], /, checkpointer: "ModelCheckpoint", *_: object, **__: object
+    fit: Fit, proceed: Callable[[], None], /, checkpointer: "ModelCheckpoint", *_: object, **__: object
 ) -> None:
-    with steering.saves.saving_by(checkpointer):
+    with fit.saves.saving_by(checkpointer):
         proceed()
 
 
+def _may_remove(
+    fit: Fit, proceed: Callable[[], bool], /, checkpointer: object, trainer: object, previous: str, *_: object, **__: object
+) -> bool:
+    return fit.start.may_remove(previous, proceed)
+
+
 def _trainer_saves(
-    steering: Steering, proceed: Callable[[], None], /, trainer: "Trainer", filepath: object, *_: object, **__: object
+    fit: Fit, proceed: Callable[[], None], /, trainer: "Trainer", filepath: object, *_: object, **__: object
 ) -> None:
-    if trainer is not steering.trainer:
+    if trainer is not fit.trainer:
         return proceed()
-    with steering.saves.saving_to(filepath):
+    with fit.saves.saving_to(filepath):
         return proceed()
 
 
 def _dump(
-    steering: Steering, proceed: Callable[[], dict[str, object]], connector: object, weights_only: bool | None = None
+    fit: Fit, proceed: Callable[[], dict[str, object]], connector: object, weights_only: bool | None = None
 ) -> dict[str, object]:
-    return steering.saves.dump_checkpoint(bool(weights_only), proceed)
-
-
-def _just(method: Callable[[Steering, Callable[[], R]], R]) -> Callable[[Callable[..., R]], Callable[..., R]]:
-    return _steered(lambda steering, proceed, *_, **__: method(steering, proceed))
+    return fit.saves.dump_checkpoint(proceed, is_weights_only=bool(weights_only))
 
 
 PATCHES = (
     # Loading
-    Patch(seams.CALL, _counting_fits),
-    Patch(seams.PARSE_CKPT_PATH, _steered(_parse_ckpt_path)),
-    Patch(seams.FIRST_USE_OF_LOGGERS, _steered(_decide)),
-    Patch(seams.LOAD_CHECKPOINT, _resume_start),
+    Patch(seams.CALL, _introducing),
+    Patch(seams.PARSE_CKPT_PATH, during_fit(_parse_ckpt_path)),
+    Patch(seams.FIRST_USE_OF_LOGGERS, during_fit(_make_plan)),
+    Patch(seams.LOAD_CHECKPOINT, _load),
+    Patch(seams.RESTORE_MODULES, _at_start(FitStart.restore_modules)),
+    Patch(seams.RESTORE_TRAINING, _at_start(FitStart.restore_training)),
+    *(Patch(seam, during_fit(_search)) for seam in seams.SEARCHES),
     # The loops
-    Patch(seams.SANITY_CHECK, _steered(_sanity_check)),
-    Patch(seams.FIT_LOOP, _just(Steering.run_fit_loop)),
-    Patch(seams.IS_FIT_DONE, _just(Steering.is_fit_done)),
-    Patch(seams.START_TRAINING, _just(Steering.start_training)),
-    Patch(seams.START_EPOCH, _just(Steering.start_epoch)),
-    Patch(seams.END_EPOCH, _just(Steering.end_epoch)),
-    Patch(seams.START_LOADERS, _just(Steering.start_loaders)),
-    Patch(seams.TRAIN_BATCH),  # until `_watch_batches`
-    Patch(seams.EVALUATION_LOOP, _just(Steering.run_evaluation)),
+    Patch(seams.SANITY_CHECK, _in_loops(LoopDriver.sanity_check)),
+    Patch(seams.FIT_LOOP, _in_loops(LoopDriver.run_fit_loop)),
+    Patch(seams.IS_FIT_DONE, _in_loops(LoopDriver.is_fit_done)),
+    Patch(seams.START_TRAINING, _in_loops(LoopDriver.start_training)),
+    Patch(seams.START_EPOCH, _in_loops(LoopDriver.start_epoch)),
+    Patch(seams.END_EPOCH, _in_loops(LoopDriver.end_epoch)),
+    Patch(seams.START_LOADERS, _in_loops(LoopDriver.start_loaders)),
+    Patch(seams.TRAIN_BATCH, _train_batch),
+    Patch(seams.EVALUATION_LOOP, _in_loops(LoopDriver.run_evaluation)),
     # The loaders
-    *(Patch(seam, _steered(_set_up_data)) for seam in seams.SET_UP_DATA),
-    Patch(seams.ITERATE, _steered(_iterate)),
-    Patch(seams.LOADER_STATES, _steered(_ask_for_states)),
-    Patch(torch_seams.BUILD_ITERATOR, _steered(_build_iterator)),
-    Patch(torch_seams.RESET_ITERATOR, _steered(_reset_iterator)),
-    Patch(torch_seams.START_PROCESS, _steered(_start_process)),
+    *(Patch(seam, during_fit(_set_up_data)) for seam in seams.SET_UP_DATA),
+    Patch(seams.ITERATE, during_fit(_iterate)),
+    Patch(seams.LOADER_STATES, during_fit(_ask_for_states)),
+    Patch(torch_seams.BUILD_ITERATOR, during_fit(_build_iterator)),
+    Patch(torch_seams.RESET_ITERATOR, during_fit(_reset_iterator)),
+    Patch(torch_seams.START_PROCESS, during_fit(_start_process)),
     # Saving
-    Patch(seams.CHECKPOINTER_SAVES, _steered(_checkpointer_saves)),
-    Patch(seams.MAY_REMOVE, _just(Steering.may_remove)),
-    Patch(seams.TRAINER_SAVES, _steered(_trainer_saves)),
-    Patch(seams.DUMP, _steered(_dump)),
+    Patch(seams.CHECKPOINTER_SAVES, during_fit(_checkpointer_saves)),
+    Patch(seams.MAY_REMOVE, during_fit(_may_remove)),
+    Patch(seams.TRAINER_SAVES, during_fit(_trainer_saves)),
+    Patch(seams.DUMP, during_fit(_dump)),
     # The loggers
     *(Patch(seam, noting_choice) for seam in seams.NEXT_VERSION),
     Patch(seams.ADD_COLUMNS, during_run(lambda run, *args, **kwargs: add_columns(*args, **kwargs))),

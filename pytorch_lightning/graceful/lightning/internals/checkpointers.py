@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, cast
 
 from ...state.component import Component, Frozen, Place, SaveRequest
-from ...storage.catalog import is_same_place
+from ...storage.locations import is_same_place
 from .host import Host
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
-import torch.distributed as dist
-
-from ...storage.catalog import OUR_NAME, REQUEUE_NAME, CheckpointDirectory
+from ...storage.catalog import CheckpointDirectory
+from ...storage.header import digest
+from ...storage.locations import OUR_NAME, REQUEUE_NAME, exists
 from .host import Host
 from .loggers.continuing import version_directories
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from pytorch_lightning.callbacks import ModelCheckpoint
     from pytorch_lightning.cli import SaveConfigCallback
 
-T = TypeVar("T")
 
 
 class TrainerFiles:
@@ -47,41 +46,57 @@ class TrainerFiles:
     def _default(self) -> "ModelCheckpoint":
         return cast("ModelCheckpoint", self._pl.callbacks.ModelCheckpoint())
 
-    def directory(self) -> str:
-        """For our own files."""
-        if others := not self._checkpointers() and self._others():
-            return others[0][0]
-        return self._directory_of((self._checkpointers() or [self._default])[0])
+    def _naming_checkpointers(self) -> "list[ModelCheckpoint]":
+        """With a default one in the place of none, for where our own files go."""
+        return self._checkpointers() or ([] if self._others() else [self._default])
+
+    def directories(self) -> list[str]:
+        """Of the checkpoint callbacks. Our own files go to the first."""
+        return [*map(self._directory_of, self._naming_checkpointers()), *(directory for directory, _ in self._others())]
 
     def _directory_of(self, checkpointer: "ModelCheckpoint") -> str:
         return str(checkpointer.dirpath or checkpointer._ModelCheckpoint__resolve_ckpt_dir(self._trainer))  # type: ignore[attr-defined]
 
-    def names(self) -> list[str]:
-        checkpointers = self._checkpointers() or [self._default] * (not self._others())
+    def named_directories(self) -> list[str]:
+        return [str(each.dirpath or self._trainer.default_root_dir) for each in self._checkpointers()]
+
+    def move_to(self, directories: list[str]) -> None:
+        """Gives the checkpoint callbacks a run's earlier ``directories()``."""
+        for checkpointer, directory in zip(self._naming_checkpointers(), directories, strict=False):
+            checkpointer.dirpath = directory
+
+    def name_digests(self) -> list[str]:
+        checkpointers = self._naming_checkpointers()
         names = [f"{each.filename} {each.CHECKPOINT_NAME_LAST} {each.FILE_EXTENSION}" for each in checkpointers]
-        return names + [name for _, name in self._others()]
+        return list(map(digest, names + [name for _, name in self._others()]))
 
-    def shelves(self, is_only_a_glance: bool) -> list[CheckpointDirectory]:
-        """Oldest first. A logger's version must stay open until it is known which run goes on."""
-        shelves = [
-            CheckpointDirectory(directory, _pattern([name], ".ckpt"), True) for directory, name in self._others()
-        ]
-        for each in self._checkpointers() or [self._default] * (not shelves):
+    def last_names(self) -> list[str]:
+        return [each.CHECKPOINT_NAME_LAST for each in self._checkpointers()]
+
+    def candidate_directories(self, *, may_fix_version: bool) -> list[CheckpointDirectory]:
+        """Where an earlier life may have saved, oldest first. Asking a logger for its version may fix it, or start it."""
+        found = [CheckpointDirectory(path, _pattern([name], ".ckpt"), is_named=True) for path, name in self._others()]
+        for each in self._naming_checkpointers():
             templates = [each.filename or f"{{epoch}}{each.CHECKPOINT_JOIN_CHAR}{{step}}", each.CHECKPOINT_NAME_LAST]
-            names, depth = _pattern(templates, each.FILE_EXTENSION), 1 + max(map(_slashes, templates))
-            versions = [] if each.dirpath else version_directories(self._trainer)[-3 * is_only_a_glance :]
-            shelves += [
-                CheckpointDirectory(os.path.join(version, "checkpoints"), names, False, depth) for version in versions
-            ]
-            if not versions and (each.dirpath or not (is_only_a_glance and self._trainer.loggers)):
-                shelves.append(CheckpointDirectory(self._directory_of(each), names, True, depth))
-        return shelves
+            pattern, depth = _pattern(templates, each.FILE_EXTENSION), 1 + max(name.count("/") for name in templates)
+            versions = [] if each.dirpath else version_directories(self._trainer)
+            paths = [os.path.join(version, "checkpoints") for version in versions]
+            found += [CheckpointDirectory(path, pattern, is_named=False, depth=depth) for path in paths]
+            if not versions and (each.dirpath or may_fix_version or not self._trainer.loggers):
+                found.append(CheckpointDirectory(self._directory_of(each), pattern, is_named=True, depth=depth))
+        return found
 
-    def requeue_shelf(self) -> CheckpointDirectory:
-        return CheckpointDirectory(str(self._trainer.default_root_dir), REQUEUE_NAME, False)
+    def requeue_directory(self) -> CheckpointDirectory:
+        return CheckpointDirectory(str(self._trainer.default_root_dir), REQUEUE_NAME, is_named=False)
 
     def requeue_path(self) -> str:
         return str(self._trainer._checkpoint_connector.hpc_save_path(self._trainer.default_root_dir))
+
+    @property
+    def path_set_by_user(self) -> str | None:
+        """Through ``trainer.ckpt_path = …``."""
+        connector = self._trainer._checkpoint_connector
+        return str(connector._ckpt_path) if connector._user_managed and connector._ckpt_path else None
 
     def loaded(self) -> tuple[Mapping[str, object], str]:
         """What Lightning has read for its resume, which may be nothing, and from where."""
@@ -97,6 +112,15 @@ class TrainerFiles:
         finally:
             connector._ckpt_path = path
 
+    @contextmanager
+    def keeping_loaded(self) -> Iterator[None]:
+        """Around a search of the Tuner's, which loads a file of its own and drops what a resume has yet to restore."""
+        connector = self._trainer._checkpoint_connector
+        checkpoint, path = connector._loaded_checkpoint, connector._ckpt_path
+        yield
+        if checkpoint:
+            connector._loaded_checkpoint, connector._ckpt_path = checkpoint, path
+
     def dump(self) -> dict[str, object]:
         return self._trainer._checkpoint_connector.dump_checkpoint(False)
 
@@ -111,18 +135,6 @@ class TrainerFiles:
                 error, writer["_error"] = writer.get("_error"), None
                 if error is not None:
                     raise error
-
-    def gather(self, value: T, is_for_all: bool = False) -> list[T]:
-        """Every rank's value, on rank 0 or on all ranks. The others get an empty list."""
-        trainer = self._trainer
-        if trainer.world_size == 1 or not dist.is_initialized():
-            return [value]
-        values = [value] * trainer.world_size if trainer.is_global_zero or is_for_all else []
-        if is_for_all:
-            dist.all_gather_object(values, value)
-        else:
-            dist.gather_object(value, values or None)
-        return values
 
     @property
     def is_written_by_each_rank(self) -> bool:
@@ -154,10 +166,6 @@ class TrainerFiles:
             callback.overwrite = True
 
 
-def _slashes(template: str) -> int:
-    return template.count("/")
-
-
 def _pattern(templates: list[str], extension: str) -> re.Pattern[str]:
     named = (".*".join(map(re.escape, re.split(r"\{[^}]*\}", template))) for template in templates)
     return re.compile(rf"(?!\.)(?:{'|'.join(named)})(?:.v\d+)?{re.escape(extension)}|{OUR_NAME.pattern}")
@@ -167,4 +175,8 @@ def _moved(value: object, old: str, new: str) -> object:
     if isinstance(value, dict):
         return {_moved(key, old, new): _moved(item, old, new) for key, item in value.items()}
     is_inside = isinstance(value, str) and (value == old or value.startswith((old + "/", old + os.sep)))
-    return new + str(value).removeprefix(old) if is_inside else value
+    if not is_inside:
+        return value
+    moved = new + str(value).removeprefix(old)
+    # A file that has stayed where it was is still the run's, though the script now writes elsewhere.
+    return value if value != old and moved != value and not exists(moved) and exists(str(value)) else moved

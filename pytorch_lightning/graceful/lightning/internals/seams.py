@@ -23,6 +23,8 @@ PARSE_CKPT_PATH = Seam(f"{_CHECKPOINTS}._parse_ckpt_path", "self state_fn ckpt_p
 FIRST_USE_OF_LOGGERS = Seam(f"{_TRAINER}._Trainer__setup_profiler", "self")
 PREPARE_DATA = Seam(".trainer.connectors.data_connector:_DataConnector.prepare_data", "self")
 LOAD_CHECKPOINT = Seam(f"{_CHECKPOINTS}.resume_start", "self checkpoint_path")
+RESTORE_MODULES = Seam(f"{_CHECKPOINTS}._restore_modules_and_callbacks", "self")
+RESTORE_TRAINING = Seam(f"{_CHECKPOINTS}.restore_training_state", "self")
 REGISTER_HANDLERS = Seam(f"{_SIGNALS}.register_signal_handlers", "self .received_sigterm")
 SANITY_CHECK = Seam(f"{_TRAINER}._run_sanity_check", "self")
 TEAR_DOWN = Seam(f"{_TRAINER}._teardown", "self ._signal_connector")
@@ -55,7 +57,7 @@ LOADER_STATES = Seam(f"{_COMBINED}._state_dicts", "self")
 
 # Saving
 CHECKPOINTER_SAVES = Seam(f"{_CHECKPOINTER}._save_checkpoint", "self")
-MAY_REMOVE = Seam(f"{_CHECKPOINTER}._should_remove_checkpoint", "self")
+MAY_REMOVE = Seam(f"{_CHECKPOINTER}._should_remove_checkpoint", "self trainer previous")
 TRAINER_SAVES = Seam(f"{_TRAINER}.save_checkpoint", "self")
 DUMP = Seam(f"{_CHECKPOINTS}.dump_checkpoint", "self weights_only")
 WRITE_FILE = Seam("fabric.plugins.io.torch_io:_atomic_save", "checkpoint filepath")

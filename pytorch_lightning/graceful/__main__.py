@@ -1,24 +1,25 @@
-"""``python -m lightning_graceful`` says whether the package is active, for which Lightning, with which settings."""
+"""Without a command, says whether the package is active, for which Lightning, and with which settings."""
 
 import argparse
 import sys
-from importlib.metadata import entry_points, version
 
-from .app.activation import activate
-from .base.settings import SettingError, current_settings, is_enabled
-from .lightning.internals.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
+from .app.commands.clean import clean
+from .app.commands.runs import list_runs
+from .app.commands.status import show_status
+from .app.commands.text import complain
+from .base.settings import SettingError, current_settings
+from .storage.records import StateDirectory
 
 
-def _status(lightning: Namespace) -> str:
-    try:
-        name = f"{lightning.name} {lightning.version}"
-    except ImportError:
-        return f"{lightning.name}: not installed"
-    if not is_enabled():
-        return f"{name}: off (PL_GRACEFUL)"
-    if "lightning_graceful" not in entry_points(group=f"{lightning.name}.callbacks_factory").names:
-        return f"{name}: off (the entry point is missing; install the package with pip)"
-    return f"{name}: {activate(lightning) or 'active'}"
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m lightning_graceful", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    commands.add_parser("check", help="try whether a script resumes exactly: check SCRIPT [ARGUMENTS]")
+    runs = commands.add_parser("runs", help="list the runs that have a record")
+    runs.add_argument("--json", action="store_true", help="print a JSON list, for scripts")
+    cleaning = commands.add_parser("clean", help="remove what finished runs have left of this package's, once confirmed")
+    cleaning.add_argument("ids", nargs="*", metavar="ID", help="these runs in their place, finished or not")
+    return parser
 
 
 def main() -> int:
@@ -26,17 +27,15 @@ def main() -> int:
         from .app.check import command
 
         return command.main(sys.argv[2:])
-    epilog = "`check SCRIPT [ARGUMENTS]` tries whether a script resumes exactly."
-    argparse.ArgumentParser(prog="python -m lightning_graceful", description=__doc__, epilog=epilog).parse_args()
+    arguments = _parser().parse_args()
     try:
-        settings = current_settings()._asdict()
-        statuses = [_status(lightning) for lightning in (PYTORCH_LIGHTNING, LIGHTNING)]
-    except SettingError as error:
-        print(error, file=sys.stderr)
+        if arguments.command is None:
+            return show_status()
+        state = StateDirectory(current_settings().state_dir)
+        return list_runs(state, as_json=arguments.json) if arguments.command == "runs" else clean(state, arguments.ids)
+    except (SettingError, OSError) as error:
+        complain(str(error))
         return 2
-    print(f"lightning-graceful {version('lightning-graceful')}", *statuses, sep="\n")
-    print(*(f"{name} = {value}" for name, value in settings.items()), sep="\n")
-    return 0 if any(status.endswith(": active") for status in statuses) else 1
 
 
 if __name__ == "__main__":

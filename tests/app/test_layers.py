@@ -103,7 +103,7 @@ def test_without_exact_resume_lightning_still_requeues_a_slurm_job():
 
 
 def test_a_keeper_that_cannot_be_made_fails_no_run():
-    resume_patches.Steering, spy = raiser(AttributeError("something private")), Spy()
+    resume_patches.Fit, spy = raiser(AttributeError("something private")), Spy()
     with pytest.warns(UserWarning, match="not exact.*something private"):
         make_trainer(spy).fit(Model(), loader())
     assert spy.calls["on_train_batch_end"] == 8
@@ -123,7 +123,7 @@ def test_a_checkpointer_that_hides_its_directory_fails_no_resume():
     first = make_trainer(max_epochs=1)
     first.fit(Model(), loader())
     first.save_checkpoint("named.ckpt")
-    TrainerFiles.directory = lambda self: 1 / 0
+    TrainerFiles.directories = lambda self: 1 / 0
     trainer = make_trainer(max_epochs=2)
     trainer.fit(Model(), loader(), ckpt_path="named.ckpt")
     assert trainer.global_step == 2 * first.global_step

@@ -84,9 +84,9 @@ class _Call:
 
 def _steer(run: Run, undo: ExitStack) -> None:
     try:
-        from .patches.resume import steering_of
+        from .patches.resume import following
 
-        undo.enter_context(steering_of(run))
+        undo.enter_context(following(run))
     except SettingError:
         raise
     except Exception as error:

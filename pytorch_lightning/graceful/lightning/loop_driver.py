@@ -144,7 +144,7 @@ class LoopDriver:
         if self._batches_until_late_notes:
             self._batches_until_late_notes -= 1
             if not self._batches_until_late_notes:
-                self._warn_late(self._follower.parts.belongings.late_notes, self.data.late_notes)
+                self._warn_late(self._follower.parts.attributes.late_notes, self.data.late_notes)
         self._warn_of_lost_gradients()
         is_between_steps = self._loops.batches_begun % self._trainer.accumulate_grad_batches == 0
         if self._autosaves is not None and is_between_steps and self._progress.has_progress:
@@ -152,7 +152,7 @@ class LoopDriver:
 
     def _warn_of_lost_gradients(self) -> None:
         parts = self._follower.parts
-        self._warn_late(parts.gradients.late_notes, parts.belongings.places.late_notes)
+        self._warn_late(parts.gradients.late_notes, parts.attributes.gradient_notes)
 
     def _warn_late(self, *sources: Callable[[], Iterator[str]]) -> None:
         if self._resumed is None:

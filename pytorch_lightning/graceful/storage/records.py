@@ -82,6 +82,8 @@ class RunFolder:
             raise ValueError("it lacks some fields")
         if record.state not in get_args(RunState) or not isinstance(record.updated_at + record.step, int | float):
             raise ValueError("it has wrong values")
+        if not isinstance(record.script, str) or not isinstance(record.identity["hyperparameters"], dict):
+            raise ValueError("it has wrong values")
         return record
 
     def is_alive(self, record: RunRecord, *, may_wait: bool) -> bool:
@@ -155,7 +157,7 @@ class StateDirectory:
         for folder in self.folders():
             try:
                 records.append(folder.read_record())
-            except Exception as error:
+            except Exception as error:  # of any kind, since anything may be in the file
                 note_swallowed(error, f"read the record in {folder.path}")
                 on_damage(f"Skipping {folder.path}, whose record cannot be read: {error}")
         return sorted(records, key=lambda record: record.updated_at, reverse=True)

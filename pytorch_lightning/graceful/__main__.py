@@ -17,7 +17,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="try whether a script resumes exactly: check SCRIPT [ARGUMENTS]")
     runs = commands.add_parser("runs", help="list the runs that have a record")
     runs.add_argument("--json", action="store_true", help="print a JSON list, for scripts")
-    cleaning = commands.add_parser("clean", help="remove what finished runs have left of this package's, once confirmed")
+    cleaning = commands.add_parser(
+        "clean", help="remove what finished runs have left of this package's, once confirmed"
+    )
     cleaning.add_argument("ids", nargs="*", metavar="ID", help="these runs in their place, finished or not")
     return parser
 

@@ -1,5 +1,6 @@
 """The parts that follow, save and resume one Trainer call. ``app/patches/resume.py`` leads Lightning's calls here."""
 
+from ..base.log import swallowing
 from ..base.report import last_report
 from ..control.run import Run
 from ..storage.records import StateDirectory
@@ -15,7 +16,6 @@ from .saving.ordinary import OrdinarySaves
 from .saving.progress import FitProgress
 from .saving.stops import StopSaver
 from .saving.writer import CheckpointWriter
-from ..base.log import swallowing
 
 
 class Fit:

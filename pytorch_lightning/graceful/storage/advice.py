@@ -19,7 +19,8 @@ def advice(query: Query, runs: list[SavedRun], state: StateDirectory) -> str | N
 
 
 def _line(query: Query, run: SavedRun, state: StateDirectory) -> str | None:
-    path = run.furthest.path if run.furthest else run.record and run.record.furthest
+    recorded = run.record.furthest if run.record else None
+    path = run.furthest.path if run.furthest else recorded
     why_not = _why_not(query, run)
     if path is None or why_not is None or not exists(path):
         return None

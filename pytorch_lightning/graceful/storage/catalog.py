@@ -100,7 +100,9 @@ class SavedRun:
 
     @property
     def saved_at(self) -> float:
-        return max([*(each["saved_at"] for each in self.headers.values()), self.record.updated_at if self.record else 0])
+        return max(
+            [*(each["saved_at"] for each in self.headers.values()), self.record.updated_at if self.record else 0]
+        )
 
     @property
     def own_files(self) -> list[str]:

@@ -152,7 +152,9 @@ class Chooser:
         assert run.furthest is not None
         chosen, header, record = run.furthest, run.header, run.record
         if not header["marks_ordinary_files"]:  # without `exact_resume`, they do not say whose they are
-            anonymous = [each for each in self._catalog.files if not each.has_state and each.directory == chosen.directory]
+            anonymous = [
+                each for each in self._catalog.files if not each.has_state and each.directory == chosen.directory
+            ]
             chosen = max([chosen, *anonymous], key=lambda file: file.step)
         for file, other in run.headers.items():
             if header["is_finite"] and not other["is_finite"] and other["step"] > header["step"]:

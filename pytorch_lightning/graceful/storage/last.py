@@ -9,7 +9,9 @@ from .catalog import Catalog, CheckpointDirectory
 from .locations import is_url
 
 
-def mend_last(found: str | None, directories: list[CheckpointDirectory], last_name: str, *, for_fit: bool) -> str | None:
+def mend_last(
+    found: str | None, directories: list[CheckpointDirectory], last_name: str, *, for_fit: bool
+) -> str | None:
     """``found`` is Lightning's answer. ``last_name`` is the pattern of such a file's name."""
     named = [(path, each) for each in directories if each.is_named for path in each.checkpoints]
     lasts = {path: directory for path, directory in named if re.match(last_name, os.path.basename(path))}

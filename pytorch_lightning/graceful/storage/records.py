@@ -149,7 +149,9 @@ class StateDirectory:
         return RunFolder(self.path, run)
 
     def folders(self) -> list[RunFolder]:
-        return [self.folder(name) for name in os.listdir(self.path) if _ID.fullmatch(name)] if self.path.is_dir() else []
+        return (
+            [self.folder(name) for name in os.listdir(self.path) if _ID.fullmatch(name)] if self.path.is_dir() else []
+        )
 
     def records(self, on_damage: Callable[[str], None] = debug) -> list[RunRecord]:
         """The one that was updated last comes first."""

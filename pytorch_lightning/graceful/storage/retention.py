@@ -9,7 +9,9 @@ from .locations import canonical, is_requeue_file
 
 
 class Retention:
-    def __init__(self, own_files: Iterable[str] = (), named_files: Iterable[str] = (), source: Header | None = None) -> None:
+    def __init__(
+        self, own_files: Iterable[str] = (), named_files: Iterable[str] = (), source: Header | None = None
+    ) -> None:
         self.own_files, self.named_files = list(own_files), list(dict.fromkeys(map(canonical, named_files)))
         self._not_finite: set[str] = set()
         # The one before the newest serves if the newest is not yet on disk, or is damaged.

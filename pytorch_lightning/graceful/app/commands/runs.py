@@ -73,6 +73,8 @@ def _hidden_runs(records: list[RunRecord]) -> dict[str, RunRecord]:
 
 def _cells(row: Row) -> tuple[str, ...]:
     state = f"{row['state']} ({row['reason']})" if row["reason"] else row["state"]
-    age = next((f"{row['age'] // size} {unit}" for unit, size in _UNITS.items() if row["age"] >= size), f"{row['age']} s")
+    age = next(
+        (f"{row['age'] // size} {unit}" for unit, size in _UNITS.items() if row["age"] >= size), f"{row['age']} s"
+    )
     flag = f"hides {row['hides']}, which got further" if row["hides"] else ""
     return row["id"], state, str(row["step"]), age, row["script"], short_path(row["directory"]), flag

@@ -109,12 +109,13 @@ def _set_up_data(fit: Fit, proceed: Callable[[], None], loop: object) -> None:
 def _train_batch(original: Method) -> Method:
     """Each step pays for this one, so it does without the general wrapper."""
 
-    def advance(loop: object, data_fetcher: object) -> object:
+    def advance(loop: object, data_fetcher: object) -> None:
         if (fit := _fits.get(current_run())) is None or not fit.loops.watches_batches:
-            return original(loop, data_fetcher)
+            original(loop, data_fetcher)
+            return
         fit.loops.before_batch()
         original(loop, data_fetcher)
-        return fit.loops.after_batch()
+        fit.loops.after_batch()
 
     return advance
 
@@ -159,7 +160,14 @@ def _checkpointer_saves(
 
 
 def _may_remove(
-    fit: Fit, proceed: Callable[[], bool], /, checkpointer: object, trainer: object, previous: str, *_: object, **__: object
+    fit: Fit,
+    proceed: Callable[[], bool],
+    /,
+    checkpointer: object,
+    trainer: object,
+    previous: str,
+    *_: object,
+    **__: object,
 ) -> bool:
     return fit.start.may_remove(previous, proceed)
 

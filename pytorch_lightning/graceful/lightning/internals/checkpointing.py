@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from pytorch_lightning.cli import SaveConfigCallback
 
 
-
 class TrainerFiles:
     def __init__(self, host: Host) -> None:
         self._host, self._trainer, self._pl = host, host.trainer, host.pl
@@ -74,7 +73,7 @@ class TrainerFiles:
         return [each.CHECKPOINT_NAME_LAST for each in self._checkpointers()]
 
     def candidate_directories(self, *, may_fix_version: bool) -> list[CheckpointDirectory]:
-        """Where an earlier life may have saved, oldest first. Asking a logger for its version may fix it, or start it."""
+        """Where an earlier life may have saved, oldest first. Asking a logger for its version may start it."""
         found = [CheckpointDirectory(path, _pattern([name], ".ckpt"), is_named=True) for path, name in self._others()]
         for each in self._naming_checkpointers():
             templates = [each.filename or f"{{epoch}}{each.CHECKPOINT_JOIN_CHAR}{{step}}", each.CHECKPOINT_NAME_LAST]

@@ -48,11 +48,17 @@ class FitHistory:
         is_same = len(identities.differences(last.identity, identity)) == len(changed)
         is_same &= all("batch" in name.lower() for name in changed)
         is_same &= not identities.has_other_seed(last.identity, identity)
-        has_same_data = identity["data"] == last.data_at_the_end or not identities.has_other_data(last.identity, identity)
+        has_same_data = identity["data"] == last.data_at_the_end or not identities.has_other_data(
+            last.identity, identity
+        )
         return last if is_same and has_same_data else None
 
     def add(self, fit: EndedFit) -> None:
-        if self._fits and not self._fits[-1].is_finished and self._fits[-1].identity["attempt"] == fit.identity["attempt"]:
+        if (
+            self._fits
+            and not self._fits[-1].is_finished
+            and self._fits[-1].identity["attempt"] == fit.identity["attempt"]
+        ):
             self._fits.pop()
         self._fits.append(fit)
 

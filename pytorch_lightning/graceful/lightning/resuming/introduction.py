@@ -64,7 +64,9 @@ def _introduce(trainer: "Trainer", arguments: Sequence[object]) -> CallArguments
         run_id = current_settings().run_id
     except SettingError:  # the call itself reports it
         return None
-    datamodules = (each for each in arguments if any(kind.__name__ == "LightningDataModule" for kind in type(each).__mro__))
+    datamodules = (
+        each for each in arguments if any(kind.__name__ == "LightningDataModule" for kind in type(each).__mro__)
+    )
     paths = [str(each) for each in arguments if isinstance(each, str | os.PathLike)]
     call = CallArguments(trainer.lightning_module, next(datamodules, None), arguments[1], paths[0] if paths else None)
     if trainer.state.fn != "fit" and call.ckpt_path != "last":

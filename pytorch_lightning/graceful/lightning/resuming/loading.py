@@ -84,7 +84,12 @@ class Loading:
             if self._trainer.is_global_zero:
                 warn_inexact(self.plan.path, reasons)
             return None
-        if self.is_continuation and header and self._identity and identities.has_other_seed(header["identity"], self._identity):
+        if (
+            self.is_continuation
+            and header
+            and self._identity
+            and identities.has_other_seed(header["identity"], self._identity)
+        ):
             self.say("The script's seed is not the run's. The run goes on with its own random generators.")
         return resume
 

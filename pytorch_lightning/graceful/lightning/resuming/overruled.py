@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsFloat, TypeGuard
 
 import torch
 
@@ -47,7 +47,9 @@ class ScriptSettings:
         lost = [name for name in edited if in_use.get(name, script[name]) != script[name]]
         self._overruled = {name: earlier_script[name] for name in lost}
         shown = [name for name in lost if not (name.startswith("initial_lr") and name.removeprefix("initial_") in lost)]
-        texts = [f"{name} is {script[name]} in the script, and {in_use[name]} is in use" for name in shown[:_MOST_NAMED]]
+        texts = [
+            f"{name} is {script[name]} in the script, and {in_use[name]} is in use" for name in shown[:_MOST_NAMED]
+        ]
         if len(shown) > _MOST_NAMED:
             texts.append(f"and {len(shown) - _MOST_NAMED} more")
         return f"The checkpoint overrules the script, as in stock Lightning: {'; '.join(texts)}." if texts else None
@@ -95,7 +97,7 @@ def _numbers(values: Mapping[str, object], owner: str) -> Iterator[tuple[str, st
             yield f"{name} of {owner}", ", ".join(texts)
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[SupportsFloat]:
     if isinstance(value, torch.Tensor):
         return value.dim() == 0 and value.is_cpu
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -37,7 +37,11 @@ class FitStart:
     @property
     def _is_own_load(self) -> bool:
         """The Tuner, and hooks, restore checkpoints too."""
-        return self._trainer.state.fn == "fit" and self._run.host.current_hook is None and not self._run.safe_points.is_tuning
+        return (
+            self._trainer.state.fn == "fit"
+            and self._run.host.current_hook is None
+            and not self._run.safe_points.is_tuning
+        )
 
     def parse_ckpt_path(self, path: object, ask_lightning: Callable[[], object]) -> object:
         if path is not None and path != "last":

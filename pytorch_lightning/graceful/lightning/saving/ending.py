@@ -21,7 +21,12 @@ from .writer import CheckpointWriter
 
 class RunEnding:
     def __init__(self, writer: CheckpointWriter, progress: FitProgress) -> None:
-        self._writer, self._progress, self._journal, self._trainer = writer, progress, writer.journal, writer.run.trainer
+        self._writer, self._progress, self._journal, self._trainer = (
+            writer,
+            progress,
+            writer.journal,
+            writer.run.trainer,
+        )
         self._saved_weights: list[int] | None = None
 
     def note_ordinary_save(self) -> None:
@@ -60,7 +65,10 @@ class RunEnding:
             return None
         with swallowing("keep the finished fit's results"):
             if saved == self._checksums():  # `on_train_end` may have changed them, as averaging does
-                metrics = {name: torch.as_tensor(value).detach().cpu() for name, value in self._trainer.callback_metrics.items()}
+                metrics = {
+                    name: torch.as_tensor(value).detach().cpu()
+                    for name, value in self._trainer.callback_metrics.items()
+                }
                 return dumps((metrics, generators.global_states()))
         return None
 

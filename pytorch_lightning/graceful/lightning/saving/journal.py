@@ -167,7 +167,9 @@ class RunJournal:
         header, retention = self._record.header.copy(), self._retention
         header["logs"], header["settings"] = public_positions(header["logs"]), {}
         record = replace(self._record, header=header, state=state, updated_at=time.time(), kernel=this_kernel())
-        record = replace(record, furthest=self.furthest, own_files=retention.own_files, named_files=retention.named_files)
+        record = replace(
+            record, furthest=self.furthest, own_files=retention.own_files, named_files=retention.named_files
+        )
         self._state.folder(record.id).write_record(record)
 
     def _release(self) -> None:

@@ -53,7 +53,9 @@ class OrdinarySaves:
         if path is None or is_weights_only or not (self._run.settings.exact_resume and self._has_state()):
             return checkpoint
         request = self._request(path, hook)
-        is_resumed_from = self._saver is not None or (self._trainer.interrupted and self._writer.files.resumes_by_itself)
+        is_resumed_from = self._saver is not None or (
+            self._trainer.interrupted and self._writer.files.resumes_by_itself
+        )
         occasion: Occasion = "ordinary" if is_resumed_from else "hook"
         try:
             request, shares = self._shares(checkpoint, request, hook)

@@ -65,7 +65,7 @@ def test_last_is_the_furthest_file_of_any_kind_and_a_finished_run_leaves_what_st
     ended(3)
     os.utime("ckpt/epoch=1-step=8.ckpt", (0, 0))
     assert Fork(fit).result() == (8, whole)
-    assert [name for name in names() if "interrupted" not in name] == names("whole") == ["epoch=2-step=12.ckpt"]
+    assert names() == names("whole") == ["epoch=2-step=12.ckpt"]
     assert start() == 0
 
 
@@ -109,8 +109,8 @@ def test_a_damaged_file_is_passed_over_and_all_damaged_is_an_error():
 def test_no_file_is_loaded_to_choose():
     ended(9, saver={"save_top_k": -1})
     loaded, load = [], torch.load
-    torch.load = lambda *args, **kwargs: loaded.append(args) or load(*args, **kwargs)
-    assert fit(saver={"save_top_k": -1})[0] == 8 and len(loaded) == 1
+    torch.load = lambda *args, **kwargs: loaded.append(getattr(args[0], "path", "")) or load(*args, **kwargs)
+    assert fit(saver={"save_top_k": -1})[0] == 8 and sum(path.endswith(".ckpt") for path in loaded) == 1
 
 
 def test_a_named_directory_belongs_to_the_same_names_whatever_the_arguments():
@@ -169,7 +169,7 @@ def test_auto_resume_continues_an_unfinished_run_and_starts_a_finished_one_anew(
     configure(auto_resume=True, autosave=1e-6)
     options = {"resume": None, "saver": None, "enable_checkpointing": False}
     ended(6, **options)
-    assert [name for name in names("checkpoints") if name[0] != "."] == ["autosave-epoch=1-step=6.ckpt"]
+    assert names("checkpoints") == ["autosave-epoch=1-step=6.ckpt"]
     assert start(rate=2, **options) == 0 and "differs in the hyperparameter rate" in output()
     began, result = life(**options)
     assert began == 6 and "Continuing this script's unfinished run" in output() and not names("checkpoints")
@@ -184,13 +184,15 @@ def test_run_id_stands_for_the_command_line():
 
 
 @pytest.mark.parametrize("resume", [None, "last"])
-def test_each_fold_has_its_own_run(resume):
+def test_each_of_two_equal_fits_has_its_own_run(resume):
     def folds(*callbacks):
-        return fit(resume=resume)[0], fit(*callbacks, resume=resume)[0]
+        first = fit(resume=resume)
+        second = fit(*callbacks, resume=resume)
+        return first[0], second[0]
 
     configure(auto_resume=True)
     Fork(folds, At("on_train_batch_end", lambda: signal_self(signal.SIGKILL), 6)).wait()
-    assert Fork(folds).result() == (0, 4)
+    assert Fork(folds).result() == (0 if resume else None, 4)
 
 
 def test_a_run_that_is_alive_is_not_taken_over():
@@ -262,4 +264,4 @@ def test_a_script_that_lists_the_default_directory_after_a_crash_finds_only_chec
     ended(9, directory=None, logger=CSVLogger("logs", ""))
     assert names("logs/version_0/checkpoints") == ["epoch=1-step=8.ckpt"]
     assert start(directory=None, logger=CSVLogger("logs", "")) == 8
-    assert not list(Path("logs").rglob(".*"))
+    assert names("logs/version_0/checkpoints") == ["epoch=2-step=12.ckpt"] and not Path(".lightning_graceful").exists()

@@ -69,11 +69,14 @@ def test_when_none_is_saved(case):
     assert not stop_files() and last_report(trainer).checkpoint is None
 
 
-def test_only_the_file_that_a_run_resumed_from_is_removed():
+def test_only_a_runs_own_earlier_file_is_removed_and_never_a_named_one():
     first, second = (last_report(stop_after(2)).checkpoint for _ in range(2))
-    assert stop_files() == ["interrupted-epoch=0-step=2-v1.ckpt", "interrupted-epoch=0-step=2.ckpt"]
+    both = ["interrupted-epoch=0-step=2-v1.ckpt", "interrupted-epoch=0-step=2.ckpt"]
+    assert stop_files() == both
     stop_after(1, resume=os.path.relpath(second))
-    assert stop_files() == ["interrupted-epoch=0-step=2.ckpt", "interrupted-epoch=0-step=3.ckpt"]
+    assert stop_files() == [*both, "interrupted-epoch=0-step=3.ckpt"]
+    stop_after(2, resume="last")
+    assert stop_files() == [*both, "interrupted-epoch=1-step=5.ckpt"]
     stop_after(5, ModelCheckpoint("elsewhere"), resume=first)
     assert Path(first).exists()
 
@@ -122,7 +125,7 @@ def test_a_run_that_went_on_is_not_taken_back(end, options, expected):
         kill = At("on_train_batch_end", lambda: signal_self(signal.SIGKILL), nth=8 if end == "killed" else 0)
         make_trainer(kill, ModelCheckpoint(**options), max_epochs=3).fit(Model(), loader(), ckpt_path="last")
 
-    stop_after(2, ModelCheckpoint(**options))
+    stop_after(2, ModelCheckpoint(**options), max_epochs=3)
     Fork(go_on).wait()
     if (end, options) == ("killed", {}):
         expected = "epoch=1-step=8.ckpt"

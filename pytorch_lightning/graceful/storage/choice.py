@@ -209,7 +209,7 @@ class Chooser:
         furthest = max(stops, key=lambda file: (file.step, len(file.path), file.path), default=None)
         if furthest is None or furthest.step < max(file.step for file in files):
             return None
-        return ResumePlan(FitKind.BRANCH, furthest.path, own_files=[furthest.path])
+        return ResumePlan(FitKind.BRANCH, furthest.path, own_files=[] if furthest in requeue else [furthest.path])
 
     def _despite_damage(self, plan: ResumePlan, *, has_whole_files: bool) -> ResumePlan:
         query, catalog = self._query, self._catalog

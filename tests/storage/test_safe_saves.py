@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import io
 import itertools
 import os
@@ -6,9 +7,11 @@ import re
 import resource
 import signal
 import stat
+import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import warnings
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import fsspec
@@ -18,6 +21,8 @@ import yaml
 from fsspec.implementations.dirfs import DirFileSystem
 from lightning_fabric.utilities.cloud_io import get_filesystem
 from lightning_graceful import last_report
+from lightning_graceful.storage.peek import peek
+from lightning_graceful.storage.sharded import replacing_directory
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
@@ -151,7 +156,7 @@ def test_a_pipe_is_written_to_and_a_link_to_a_file_is_replaced():
 
 
 @pytest.mark.parametrize("code", [errno.EXDEV, errno.EBUSY, errno.ENOSYS, errno.EACCES])
-def test_where_renaming_is_refused_the_file_is_copied(code):
+def test_where_renaming_is_refused_the_file_is_written_in_place(code):
     save({"life": 1}, "a.ckpt")
     os.replace = os.rename = raiser(OSError(code, os.strerror(code)))
     os.chmod = raiser(PermissionError("not permitted"))
@@ -188,6 +193,85 @@ def test_an_error_that_is_not_the_disks_stays_what_it_is(error):
         with pytest.raises(type(error)) as caught:
             save({"life": Pickled(raiser(error))}, "a.ckpt")
     assert caught.value is error and torch.load("a.ckpt") == {"life": 1} and os.listdir() == ["a.ckpt"]
+
+
+def test_a_mount_that_neither_renames_nor_deletes_gets_no_staged_file():
+    os.rename = os.replace = raiser(OSError(errno.ENOSYS, "not implemented"))
+    os.unlink = os.remove = raiser(OSError(errno.EPERM, "not permitted"))
+    for life in (1, 2):
+        save({"life": life}, "a.ckpt")
+    with pytest.raises(TypeError):
+        save({"life": Pickled(raiser(TypeError("cannot pickle")))}, "a.ckpt")
+    assert torch.load("a.ckpt") == {"life": 2} and os.listdir() == ["a.ckpt"]
+
+
+def test_the_lock_is_on_the_descriptor_that_writes_and_lasts_until_the_rename():
+    locked, synced, flock, replace = [], [], fcntl.flock, os.replace
+
+    def replace_if_locked(old, new):
+        with open(old) as file, pytest.raises(BlockingIOError):
+            flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        replace(old, new)
+
+    fcntl.flock = lambda descriptor, how: locked.append(descriptor) or flock(descriptor, how)
+    os.fsync, os.replace = synced.append, replace_if_locked
+    save({}, "a.ckpt")
+    assert locked[0] == synced[0]
+
+
+@pytest.fixture
+def volume(tmp_path_factory):
+    """A directory with room for 3 MB."""
+    path = tmp_path_factory.mktemp("volume")
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "none", path], capture_output=True).returncode:
+        pytest.skip("mounting a tmpfs needs root")
+    yield path
+    subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def test_a_volume_with_room_for_one_checkpoint(volume):
+    for life, floats in enumerate([500_000, 500_000, 700_000]):
+        save({"life": life, "weight": torch.zeros(floats)}, path := f"{volume}/a.ckpt")
+    with pytest.raises(OSError, match="No space"):
+        save({"life": 3, "weight": torch.zeros(900_000)}, path)
+    assert torch.load(path)["life"] == 2 and os.listdir(volume) == ["a.ckpt"]
+
+
+def save_sharded(life, before_the_last_part=lambda: None):
+    import torch.distributed.checkpoint as dcp
+
+    with replacing_directory(Path("a.ckpt").absolute()) as path, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch says that there is only one process
+        dcp.save({"weight": torch.ones(1)}, checkpoint_id=path)
+        before_the_last_part()
+        torch.save({"life": life}, path / "meta.pt")
+
+
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EROFS, errno.EINVAL])
+def test_a_failed_sync_is_a_failed_save_unless_the_mount_does_not_sync(code):
+    save({"life": 1}, "file.ckpt")
+    save_sharded(1)
+    broken = raiser(OSError(code, os.strerror(code)))
+    is_supported = code != errno.EINVAL
+    with pytest.raises(OSError, match=os.strerror(code)) if is_supported else nullcontext():
+        save_sharded(2, before_the_last_part=lambda: setattr(os, "fsync", broken))
+    with pytest.raises(OSError, match=os.strerror(code)) if is_supported else nullcontext():
+        save({"life": 2}, "file.ckpt")
+    assert torch.load("file.ckpt") == torch.load("a.ckpt/meta.pt") == {"life": 1 if is_supported else 2}
+    assert sorted(os.listdir()) == ["a.ckpt", "file.ckpt"]
+
+
+@pytest.mark.parametrize("most_files", [0, 1])
+def test_a_bucket_that_does_not_rename_a_sharded_directory(most_files):
+    def rename(old, new, original=os.rename):
+        if os.path.isdir(old) and len(os.listdir(old)) > most_files:
+            raise OSError(errno.EMFILE, "Too many open files")
+        original(old, new)
+
+    os.rename = rename
+    for life in (1, 2):
+        save_sharded(life)
+    assert peek("a.ckpt") == {"life": 2} and os.listdir() == ["a.ckpt"]
 
 
 def test_a_killed_runs_staged_file_is_cleared_and_a_living_ones_is_not():

@@ -5,25 +5,20 @@ import io
 import os
 import posixpath
 import shutil
-import stat
-import sys
-import tempfile
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import IO
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from ..base.log import swallowing
 from . import staging
+from .local_files import Fill, write_local
+from .watching import Change, notify
 
 # An upload to these appears all at once or not at all, and their "rename" is a copy of the whole object.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}
-_DISK_FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
-
-Fill = Callable[[IO[bytes]], object]
 
 
 def write_whole(path: object, content: bytes, *, is_synced: bool = True) -> None:
@@ -43,17 +38,20 @@ def remove_checkpoint(path: object) -> None:
 
 
 def set_aside_name(name: str) -> str:
-    """For the old checkpoint, where one rename cannot replace it. After a kill it is found like any other."""
+    """The name that an old checkpoint has for a moment, where one rename cannot replace it."""
     return f"being-replaced-{name}"
 
 
 def fill_whole(path: object, fill: Fill, *, is_synced: bool = True) -> None:
+    """Writes what ``fill`` writes, and may call it more than once. A file that is not synced can be lost with power."""
     fs, target = url_to_fs(str(path))
     protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
     try:
         if isinstance(fs, LocalFileSystem):
-            _write_local(Path(target), fill, is_synced=is_synced)
-        elif _OBJECT_STORES.intersection(protocols) or type(fs).mv is AbstractFileSystem.mv:
+            write_local(Path(target), fill, is_synced=is_synced)
+            return
+        notify(str(path), Change.REPLACE)
+        if _OBJECT_STORES.intersection(protocols) or type(fs).mv is AbstractFileSystem.mv:
             # From memory, since that is what these libraries upload in parallel.
             content = io.BytesIO()
             fill(content)
@@ -66,63 +64,6 @@ def fill_whole(path: object, fill: Fill, *, is_synced: bool = True) -> None:
         raise OSError(code, f"Could not write ({error.strerror or error})", str(path)) from error
 
 
-def _write_local(target: Path, fill: Fill, *, is_synced: bool) -> None:
-    old = target.stat() if target.exists() else None
-    if old is not None and not stat.S_ISREG(old.st_mode):  # a device or a pipe; a directory raises
-        with target.open("wb") as file:
-            fill(file)
-        return
-    staging.clear_abandoned(target.parent)
-    staged = target.with_name(staging.staged_name())
-    try:
-        file = staged.open("xb")
-    except PermissionError:
-        if old is None:
-            raise
-        staged = Path(tempfile.gettempdir(), staged.name)  # the file may be ours to write, though its directory is not
-        file = staged.open("xb")
-    with staging.claimed(staged):
-        with file:
-            if old is not None:
-                copy_permissions(old, staged)
-            fill(file)
-            if is_synced:
-                _flush_to_disk(file)
-        _replace(staged, target)
-    if is_synced:
-        staging.sync(target.parent)
-
-
-def copy_permissions(old: os.stat_result, new: Path) -> None:
-    if sys.platform != "win32":
-        for owner in (-1, old.st_uid):  # anyone may pass a file to a group of theirs, only root to another user
-            with suppress(OSError):
-                os.chown(new, owner, old.st_gid)
-    with suppress(OSError):
-        new.chmod(stat.S_IMODE(old.st_mode))
-
-
-def _flush_to_disk(file: IO[bytes]) -> None:
-    file.flush()
-    try:
-        os.fsync(file.fileno())
-    except OSError as error:
-        if error.errno in _DISK_FAULTS:  # otherwise the file system just does not sync
-            raise
-
-
-def _replace(staged: Path, target: Path) -> None:
-    try:
-        os.replace(staged, target)  # unlike fsspec's `mv`, which on Windows copies over an existing file
-    except OSError as error:
-        if error.errno in _DISK_FAULTS:
-            raise
-        # A file that is mounted by itself, a mounted bucket, or a file that a reader has open on Windows.
-        with staged.open("rb") as source, target.open("wb") as file:
-            shutil.copyfileobj(source, file)
-            _flush_to_disk(file)
-
-
 def _write_remote(fs: AbstractFileSystem, target: str, fill: Fill) -> None:
     if fs.isdir(target):
         raise IsADirectoryError(errno.EISDIR, "it is a directory")
@@ -132,7 +73,7 @@ def _write_remote(fs: AbstractFileSystem, target: str, fill: Fill) -> None:
         with fs.open(staged, "wb") as file:
             fill(file)
         # SMB and DBFS refuse an existing target, each with an error of its own. WebHDFS does so in silence.
-        with suppress(Exception) if fs.exists(target) else nullcontext():
+        with swallowing(f"rename onto {target}") if fs.exists(target) else nullcontext():
             fs.mv(staged, target)
         if fs.exists(staged):
             if fs.exists(aside):
@@ -145,10 +86,10 @@ def _write_remote(fs: AbstractFileSystem, target: str, fill: Fill) -> None:
                     fs.mv(aside, target)
             fs.rm(aside)
     except BaseException:
-        with suppress(Exception):
+        with swallowing(f"remove {staged}"):
             fs.rm(staged)
         raise
-    with suppress(Exception):  # not every store knows times
+    with swallowing(f"clear away staged files in {directory}"):  # not every store knows times
         for path in fs.ls(directory, detail=False):
             is_staged = staging.STAGED_NAME.fullmatch(posixpath.basename(path))
             if is_staged and (fs.modified(target) - fs.modified(path)).total_seconds() > staging.ABANDONED_SECONDS:

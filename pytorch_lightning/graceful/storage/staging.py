@@ -1,5 +1,6 @@
 """Names what is being written beside its target, and clears away what killed runs have left of that."""
 
+import errno
 import os
 import re
 import shutil
@@ -13,6 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from ..base.log import swallowing
+from .mounts import UNSUPPORTED
+
 if sys.platform != "win32":
     import fcntl
 
@@ -22,35 +26,50 @@ STAGED_NAME = re.compile(r"\.([0-9a-f]{8}-)?[0-9a-f]{32}\.partial")
 
 
 def staged_name() -> str:
-    """It has nothing of the target's name, which Lightning's searches for ``last*`` and ``hpc_ckpt_*`` would match."""
+    """A new name with nothing of the target's, which Lightning's searches for ``last*`` would match."""
     return f".{_kernel()}-{uuid.uuid4().hex}.partial"
 
 
 @cache
 def _kernel() -> str:
-    """Some network file systems keep locks within one kernel. Containers share theirs."""
+    """An id of the running kernel. Some network file systems keep locks within one kernel."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{zlib.crc32(boot.read_bytes() if os.access(boot, os.R_OK) else socket.gethostname().encode()):08x}"
 
 
 @contextmanager
-def claimed(staged: Path) -> Iterator[None]:
-    """Shows that ``staged`` has a living writer, which must not have written yet. Removes what is left of it after."""
+def claimed(staged: Path, descriptor: int | None = None) -> Iterator[None]:
+    """Locks ``staged``, which is still empty, to show that its writer lives. Removes what is left of it after.
+
+    A file is locked through the ``descriptor`` that writes it, since SMB denies all others access to a locked file.
+    The lock outlasts the closing of that descriptor.
+    """
     try:
         with ExitStack() as held:
-            with suppress(OSError):
-                _lock(held, staged, os.O_RDONLY if staged.is_dir() else os.O_WRONLY, is_writer=True)
+            if sys.platform != "win32":
+                with swallowing(f"lock {staged}", OSError):
+                    holder = os.open(staged, os.O_RDONLY) if descriptor is None else os.dup(descriptor)
+                    held.callback(_release, holder)
+                    fcntl.flock(holder if descriptor is None else descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
     finally:
-        _remove(staged)
+        remove(staged)
+
+
+def _release(holder: int) -> None:
+    if sys.platform != "win32":
+        with swallowing("unlock a staged file", OSError):
+            fcntl.flock(holder, fcntl.LOCK_UN)  # a process that was forked meanwhile would keep the lock
+    with swallowing("close a staged file's lock", OSError):
+        os.close(holder)
 
 
 def clear_abandoned(directory: Path) -> None:
-    with suppress(OSError):
+    with swallowing(f"look for staged files in {directory}", OSError):
         for name in filter(STAGED_NAME.fullmatch, os.listdir(directory)):
-            with suppress(OSError):
+            with swallowing(f"clear away {name}", OSError):
                 if _is_abandoned(directory / name):
-                    _remove(directory / name)
+                    remove(directory / name)
 
 
 def _is_abandoned(staged: Path) -> bool:
@@ -59,9 +78,11 @@ def _is_abandoned(staged: Path) -> bool:
     # An empty one may be about to be locked.
     if not is_old and not (staged.name.startswith(f".{_kernel()}-") and any(file.st_size for file in files)):
         return False
+    if sys.platform == "win32":
+        return is_old
     try:
-        with ExitStack() as held:
-            _lock(held, staged, os.O_RDONLY, is_writer=False)
+        with _opened(staged) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:
@@ -69,23 +90,37 @@ def _is_abandoned(staged: Path) -> bool:
     return True
 
 
-def _lock(held: ExitStack, path: Path, flags: int, is_writer: bool) -> None:
-    if sys.platform == "win32":
-        raise OSError("Windows has no flock")
-    descriptor = os.open(path, flags)
-    held.callback(os.close, descriptor)
-    fcntl.flock(descriptor, (fcntl.LOCK_EX if is_writer else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
-def _remove(staged: Path) -> None:
-    shutil.rmtree(staged, ignore_errors=True)
-    with suppress(OSError):
-        staged.unlink()
+def remove(staged: Path) -> None:
+    with swallowing(f"remove {staged}", OSError), suppress(FileNotFoundError):
+        if staged.is_dir():
+            shutil.rmtree(staged)
+        else:
+            staged.unlink()
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Waits for the disk. Any error means that data may be lost, unless the file system just does not sync."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED | {errno.EINVAL}:
+            raise
 
 
 def sync(path: Path) -> None:
-    """As far as the system allows: Windows cannot sync a directory, and some network file systems cannot either."""
-    with suppress(OSError), ExitStack() as held:
-        descriptor = os.open(path, os.O_RDONLY)
-        held.callback(os.close, descriptor)
-        os.fsync(descriptor)
+    """Syncs a directory or a closed file, where one may be opened and synced for reading. Windows allows neither."""
+    try:
+        with _opened(path) as descriptor:
+            sync_descriptor(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EBADF, errno.ENOENT):
+            raise

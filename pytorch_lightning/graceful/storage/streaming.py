@@ -8,15 +8,16 @@ from typing import IO, cast
 import torch
 
 from .files import fill_whole
+from .local_files import Sink
 
-_PIECE_BYTES = 2**24
+_PIECE_BYTES = 2**23
 
 
 def save_checkpoint(checkpoint: Mapping[str, object], filepath: object) -> None:
     fill_whole(filepath, partial(_stream, checkpoint))
 
 
-def _stream(checkpoint: Mapping[str, object], file: IO[bytes]) -> None:
+def _stream(checkpoint: Mapping[str, object], file: Sink) -> None:
     outlet, handled = _Outlet(file), sys.exc_info()[1]
     try:
         torch.save(checkpoint, cast("IO[bytes]", outlet))
@@ -31,10 +32,13 @@ def _stream(checkpoint: Mapping[str, object], file: IO[bytes]) -> None:
 
 
 class _Outlet:
-    """An interrupted torch writer finishes its archive when it is collected, and aborts the process if that fails."""
+    """Passes writes on until it is cut off.
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file: IO[bytes] | None = file
+    An interrupted torch writer finishes its archive when it is collected, and aborts the process if that fails.
+    """
+
+    def __init__(self, file: Sink) -> None:
+        self.file: Sink | None = file
 
     def write(self, data: bytes) -> int:
         view = memoryview(data)

@@ -35,7 +35,9 @@ def _save_directory(stock: Callable[..., None]) -> Callable[..., None]:
     def save(self: "Strategy", checkpoint: object, filepath: str | Path, *args: object, **kwargs: object) -> None:
         config = getattr(self, "config", None)
         is_in_background = isinstance(config, Mapping) and any(map(config.get, _BACKGROUND_WRITERS))
-        if not (_is_on() and self.is_global_zero) or is_in_background:
+        # These strategies refuse storage options before they touch the old checkpoint.
+        has_options = any(option is not None for option in (*args, *kwargs.values()))
+        if not (_is_on() and self.is_global_zero) or is_in_background or has_options:
             return stock(self, checkpoint, filepath, *args, **kwargs)
         # Each of these strategies sends rank 0's path to the others.
         with replacing_directory(Path(filepath)) as path:

@@ -92,6 +92,22 @@ def test_the_real_files_are_neither_read_nor_touched_and_no_logger_starts():
     assert Path("saved/last.ckpt").read_text() == "reading this would fail"
 
 
+@pytest.mark.parametrize(("trait", "expected"), [("dies", 2), pytest.param("plain", 0, marks=pytest.mark.heavy)])
+def test_what_the_script_changes_by_itself_is_put_back(trait, expected):
+    def files():
+        return {path: (path.read_text(), path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file()}
+
+    Path("adapter/empty").mkdir(parents=True)
+    for name in ("model.pt", "notes", "adapter/weights"):
+        Path(name).write_text("old")
+    os.symlink("notes", "link")
+    before = files()
+    status, said = check("exports", trait, max_epochs=1)
+    os.remove("download")
+    assert status == expected and files() == before, said
+    assert os.readlink("link") == "notes" and Path("adapter/empty").is_dir()
+
+
 def test_the_tuner_is_not_taken_for_the_training():
     status, said = check("tuned", max_epochs=1)
     assert status == 0 and "Batches: 10," in said and not os.listdir(), said

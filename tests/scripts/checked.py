@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -66,6 +68,19 @@ class Model(pl.LightningModule):
             self.trainer.save_checkpoint("saved/by-hand.ckpt")
             self.logger.experiment["notes"].append("text")
             Path(self.logger.log_dir, "plot.png").touch()
+
+    def on_train_end(self):
+        if "exports" in traits:
+            assert Path("notes").read_text() == "old", "an earlier life has left its changes"
+            torch.save(self.state_dict(), "model.pt")
+            with open("notes", "a") as file:
+                file.write(" and new")
+            shutil.rmtree("adapter")
+            os.remove("link")
+            Path("download.part").touch()
+            os.replace("download.part", "download")
+        if "dies" in traits:
+            os._exit(1)
 
     def configure_callbacks(self):
         return [pl.callbacks.ModelCheckpoint("saved", monitor="score", save_last=True)] if "files" in traits else []

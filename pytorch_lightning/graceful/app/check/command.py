@@ -6,9 +6,12 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import zip_longest
 
 from ...base.settings import SettingError, current_settings, is_enabled
+from .journal import Journal
 from .life import BatchRecord, Ending, Life
 from .script import CannotCheck, live, python_arguments
 
@@ -17,6 +20,7 @@ USAGE = """usage: python -m lightning_graceful check SCRIPT [ARGUMENTS]
 Tries whether the script's first fit resumes exactly, on a few steps and in a scratch directory.
 Status 0: it does. 1: it does not, or it does not repeat itself even unstopped. 2: it could not be tried."""
 _LINES_SHOWN = 30
+_STOP_SIGNALS = [signum for signum in signal.Signals if signum.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class NotExact(Exception):
@@ -28,8 +32,8 @@ def main(words: list[str]) -> int:
         print(USAGE)
         return 0
     # The script has a session of its own, so only this process's cleanup can end it.
-    for name in {"SIGTERM", "SIGHUP"}.intersection(signal.Signals.__members__):
-        signal.signal(signal.Signals[name], signal.default_int_handler)
+    for signum in _STOP_SIGNALS:
+        signal.signal(signum, signal.default_int_handler)
     try:
         arguments = python_arguments(words[1:] if words[:1] == ["--"] else words)
         current_settings()
@@ -67,8 +71,32 @@ def _check(arguments: list[str], scratch: str) -> str:
     return verdict
 
 
+def _live_and_restore(arguments: list[str], life: Life, title: str) -> int:
+    journal = Journal(life)
+    journal.begin()
+    try:
+        return live(arguments, life, title)
+    finally:
+        with _uninterrupted():
+            journal.restore()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Puts a signal off until the end. Blocking it would not do, since another thread could take it."""
+    received: list[int] = []
+    before = {signum: signal.signal(signum, lambda number, _: received.append(number)) for signum in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for signum, handler in before.items():
+            signal.signal(signum, handler)
+    if received:
+        raise KeyboardInterrupt
+
+
 def _run_undisturbed(arguments: list[str], life: Life, title: str) -> Ending:
-    status = live(arguments, life, title)
+    status = _live_and_restore(arguments, life, title)
     shutil.rmtree(life.checkpoints, ignore_errors=True)
     if (ending := life.ending()) is None:
         what = f"failed with status {status}" if status else "ended without calling Trainer.fit"
@@ -84,7 +112,7 @@ def _run_with_stops(arguments: list[str], whole: Life, run: str) -> int:
         life = Life(run, len(lives), checkpoint, stop.place if stop else None)
         lives.append(life)
         title = f"{'Resuming' if checkpoint else 'Running'} {f'until a stop at {stop}' if stop else 'to the end'}"
-        live(arguments, life, title)
+        _live_and_restore(arguments, life, title)
         for warning in dict.fromkeys(re.findall(r"Warning: (.*not exact.*)", _output(life))):
             print(f"  It warns: {warning}")
         ending = life.ending()

@@ -56,6 +56,15 @@ class Life(NamedTuple):
         return Path(self.run, "checkpoints")
 
     @property
+    def root(self) -> Path:
+        """Stands for the script's own directories. It is the same in each life, as they would be."""
+        return Path(self.run, "root")
+
+    @property
+    def state_dir(self) -> Path:
+        return Path(self.run, "state")
+
+    @property
     def output(self) -> Path:
         return self.directory / "output"
 

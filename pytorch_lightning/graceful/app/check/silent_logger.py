@@ -26,7 +26,7 @@ class Nothing:
         return "check"
 
     def __fspath__(self) -> str:
-        return str(Life.current().directory)
+        return str(Life.current().root)
 
 
 class SilentLogger(Nothing):

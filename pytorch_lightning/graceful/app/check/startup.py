@@ -7,6 +7,7 @@ torch. The entry point would be too late, because a logger can go online before 
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
@@ -31,6 +32,8 @@ class _Loader(SourceFileLoader):
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _TakeOverOnImport())
+    with suppress(ImportError):  # the script may start another Python, which lacks the package
+        import_module("lightning_graceful.app.check.journal").start_journal()
     # The environment may have a sitecustomize of its own, which this one has hidden.
     sys.path.remove(os.path.dirname(__file__))
     _this = sys.modules.pop(__name__)

@@ -17,7 +17,9 @@ from ... import configure, last_report
 from ...lightning.internals.host import callbacks_in
 from ...lightning.internals.loops import Loops
 from ...lightning.internals.tuner import ends_fit_after_search
+from ...storage.native_writers import report_native_writes
 from .checksum import checksum
+from .journal import start_journal
 from .life import BatchRecord, Ending, Life
 from .silent_logger import SilentLogger
 
@@ -31,9 +33,12 @@ EVALUATION_BATCHES = 2
 
 def take_over(lightning: ModuleType) -> None:
     life = Life.current()
-    _redirect(lightning.Trainer, "__init__", "default_root_dir", lambda _: life.directory)
+    life.root.mkdir(exist_ok=True)
+    start_journal()
+    report_native_writes()
+    _redirect(lightning.Trainer, "__init__", "default_root_dir", lambda _: life.root)
     _redirect(lightning.Trainer, "save_checkpoint", "filepath", _within_scratch)
-    _redirect(lightning.profilers.Profiler, "__init__", "dirpath", lambda _: life.directory)
+    _redirect(lightning.profilers.Profiler, "__init__", "dirpath", lambda _: life.root)
     for saver in (lightning.callbacks.ModelCheckpoint, lightning.callbacks.OnExceptionCheckpoint):
         _redirect(saver, "__init__", "dirpath", lambda _: life.checkpoints)
     # Python skips `__init__` for an object of another class, and some loggers go online there.
@@ -57,7 +62,7 @@ def _redirect(owner: type, method: str, parameter: str, change: Callable[[object
 
 def _within_scratch(given: object) -> Path:
     life, path = Life.current(), Path(os.path.abspath(str(given)))
-    return path if path.is_relative_to(life.run) else life.directory / path.name
+    return path if path.is_relative_to(life.run) else life.root / path.name
 
 
 def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., None]:

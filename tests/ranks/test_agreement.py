@@ -17,6 +17,9 @@ class Metered:
         self.store = TCPStore("127.0.0.1", port, is_master=False, timeout=timedelta(seconds=30))
         self.requests = self.bytes = 0
 
+    def request(self, operation):
+        return operation(self)
+
     def __getattr__(self, name):
         def request(*args):
             result = getattr(self.store, name)(*args)
@@ -33,7 +36,7 @@ def simulate(count, act, is_done):
     ranks = [Agreement(Channel(store, "call", rank, count), 60) for rank, store in enumerate(stores)]
     chooser = random.Random(count)
     for rank in ranks:
-        rank.position = SafePointIndex(chooser.randrange(100, 103))
+        rank.move_to(SafePointIndex(chooser.randrange(100, 103)))
         rank.stop.try_to_pass(rank.position)
     for _ in range(4):
         for rank in chooser.sample(ranks, count):
@@ -61,7 +64,8 @@ def test_the_load_of_a_stop_grows_no_faster_than_the_ranks(signalled):
 
 def test_the_load_of_a_failure_on_all_ranks_does_too():
     def act(rank):
-        rank.position, rank.own_failure = SafePointIndex(5), Failure(rank.channel.rank, "ValueError: everywhere")
+        rank.move_to(SafePointIndex(5))
+        rank.report_failure(Failure(rank.channel.rank, "ValueError: everywhere", "ValueError"))
 
     few, many = (simulate(count, act, lambda rank: rank.verdict)[1:] for count in (16, 256))
     assert many[0] <= 20 * few[0] and many[1] <= 20 * few[1]

@@ -4,6 +4,7 @@ import warnings
 from contextlib import suppress
 from functools import cache
 
+from ..base.log import note_swallowed
 from ..base.settings import SettingError, is_enabled
 from ..lightning.internals.namespace import LIGHTNING, PYTORCH_LIGHTNING, Namespace
 
@@ -39,6 +40,7 @@ def activate(lightning: Namespace) -> str:
 
         off = apply_layers(lightning)
     except Exception as error:
+        note_swallowed(error, "apply any layer")
         return f"everything is off, because of {error!r}"
     names = {reason: [name for name in off if off[name] == reason] for reason in off.values()}
     return "; ".join(f"{', '.join(map(repr, layers))} off, because {reason}" for reason, layers in names.items())

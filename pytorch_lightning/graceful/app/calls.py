@@ -7,17 +7,19 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..base.console import warn
+from ..base.log import note_swallowed
 from ..base.settings import SettingError, Settings, current_settings, is_enabled
 from ..control.call import perform_call
 from ..control.deadlines import Watchdog
 from ..control.ranks.group import Group
-from ..control.run import Run, as_current
+from ..control.ranks.news import News
+from ..control.run import as_current
 from ..control.signals import STOP_SIGNALS
 from ..lightning.internals.host import Host
 from ..lightning.internals.namespace import Namespace
-from ..lightning.spawned import Launcher, News
+from ..lightning.run import Run
+from ..lightning.spawned import Launcher
 from .patch import EXACT_RESUME, RANKS, SAFE_STOPS, Method
-from .patches.stops import count_actions_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -32,7 +34,7 @@ def entering(lightning: Namespace, apply_layers: ApplyLayers, stock: Method) -> 
             settings = current_settings() if is_enabled() else None
         except SettingError:
             host.set_status("initializing")
-            trainer.state.stage = None
+            host.clear_stage()
             raise
         is_known = host.is_single_process or (host.uses_process_group and RANKS not in apply_layers(lightning))
         if settings is None or not is_known:
@@ -64,13 +66,10 @@ class _Call:
         run = Run(self.trainer, self.lightning, settings, () if SAFE_STOPS in off else self.signals())
         watchdog = Watchdog(run)
         if not run.host.is_single_process:
-            from .patches.ranks import agree_at_every_step
-
-            agree_at_every_step(self.lightning)
-            run.safe_points.peers = Group(run, watchdog, news)
-        if settings.has_deadline:
-            count_actions_of(type(run.host.profiler))
+            run.safe_points.share_with(Group(run, watchdog, news))
         with ExitStack() as undo:
+            if settings.has_deadline or run.outer is not None:
+                undo.enter_context(run.hooks.counting_actions(run.note_progress))
             if EXACT_RESUME not in off:
                 _steer(run, undo)
             return perform_call(run, watchdog, partial(self.trainer_fn, *args, **kwargs))
@@ -90,4 +89,5 @@ def _steer(run: Run, undo: ExitStack) -> None:
     except SettingError:
         raise
     except Exception as error:
+        note_swallowed(error, "prepare for saves and resumes")
         warn(f"lightning-graceful will save no stop checkpoint, and a resume is not exact: {error!r}")

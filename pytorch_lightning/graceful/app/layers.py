@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
+from ..base.log import note_swallowed
 from ..base.seam import Mismatch
 from ..lightning.internals import seams
 from ..lightning.internals.namespace import NEWEST, OLDEST, Namespace
@@ -36,6 +37,7 @@ def apply_layers(lightning: Namespace) -> dict[str, str]:
                         raise Mismatch(off[needed])
                     _apply(lightning, _patches_of(lightning, name, source))
                 except Exception as error:
+                    note_swallowed(error, f"apply the layer {name!r}")
                     off[name] = str(error) if isinstance(error, Mismatch) else repr(error)
         return _off[lightning]
 

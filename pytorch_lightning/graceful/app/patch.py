@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ..base.seam import Seam, Wrap
-from ..control.run import Run, current_run
+from ..lightning.run import Run, current_run
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,6 +15,7 @@ from typing import TextIO
 from lightning_utilities.core.rank_zero import rank_zero_only
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
+from .log import swallowing
 from .shadowing import shadowed
 
 # A closing terminal or a dying `tee` breaks the stream a moment before the signal gets to us.
@@ -26,7 +27,7 @@ def announce(text: str, on_every_rank: bool = False) -> None:
     """Print a line above the progress bar."""
     if not on_every_rank and getattr(rank_zero_only, "rank", 0) != 0:
         return
-    with suppress(Exception):
+    with swallowing("print a line"):
         if hasattr(sys.stderr, "rich_proxied_file"):  # Rich would break a long path into pieces
             sys.modules["rich"].get_console().print(text, soft_wrap=True, markup=False, highlight=False, emoji=False)
             return
@@ -65,9 +66,10 @@ def surviving_closed_output(is_stopping: Callable[[], bool]) -> Iterator[None]:
         try:
             yield
         finally:
-            for stream in streams if is_stopping() else ():
-                with suppress(Exception):  # a failed flush at exit would change the exit status
-                    stream.flush()
+            if is_stopping():
+                for stream in streams:
+                    with swallowing("flush the output"):  # a failed flush at exit would change the exit status
+                        stream.flush()
 
 
 def last_words(text: str) -> None:

@@ -21,6 +21,17 @@ def located_by(whereabouts: Callable[[], str]) -> Iterator[None]:
         _whereabouts.reset(token)
 
 
+def located(target: Callable[[], object]) -> Callable[[], None]:
+    """For a new thread, whose lines then start as those of the current context do."""
+    whereabouts = _whereabouts.get()
+
+    def run() -> None:
+        _whereabouts.set(whereabouts)
+        target()
+
+    return run
+
+
 def debug(message: str, error: BaseException | None = None) -> None:
     if _logger.isEnabledFor(logging.DEBUG):
         whereabouts = _whereabouts.get()

@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
+import socket
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 CAN_BLOCK = hasattr(signal, "pthread_sigmask")
@@ -45,3 +47,22 @@ def describe_exit(code: int) -> str:
     if code < 0 and -code in set(signal.Signals):
         return f"its process was killed by {signal.Signals(-code).name}"
     return f"its process exited with status {code}"
+
+
+def pid_scope() -> str | None:
+    """Equal for two processes that can look each other up by their ids. None where that cannot be told."""
+    try:
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return None
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    except OSError:
+        return None
+
+
+def has_exited(pid: int) -> bool:
+    """For a process in the same ``pid_scope``."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
+    except (FileNotFoundError, ProcessLookupError):
+        return True

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
-from ..base.report import store_report
 from ..base.settings import OnInterrupt
 from .deadlines import Watchdog
 from .run import Run
@@ -28,9 +27,9 @@ def perform_call(run: Run, watchdog: Watchdog, work: Callable[[], T]) -> T | Non
                 raise
         if run.request.is_made:  # it came while the handlers were being put back
             run.host.set_status("interrupted")
-            store_report(run.trainer, make_report(run.host, run.request, late := run.request.take_exception()))
+            run.host.store_report(make_report(run.host, run.request, late := run.request.take_exception()))
             raise late
-        store_report(run.trainer, make_report(run.host, run.request))
+        run.host.store_report(make_report(run.host, run.request))
         return result
     return None
 

@@ -5,13 +5,13 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from ..base.console import announce, is_notebook_kernel, last_words
+from ..base.log import swallowing
 from ..base.process import die_by
 from ..base.report import Deadline, Forced
 from ..base.stacks import all_stacks, place_of
-from ..storage.report_file import write_report
 from .guardian import Guardian
 from .peers import Alone
 from .request import ANSWER_SECONDS
@@ -131,8 +131,8 @@ class Watchdog:
         stacks = all_stacks() if is_deadline and not self._has_shown else ""
         last_words(f"{stacks}{run.peers.label}{how}. The main thread does not answer. Ending the process.")
         if is_deadline:  # a user who keeps pressing waits for no storage
-            with suppress(Exception):
-                write_report(run.trainer, make_report(run.host, self._request, error))
+            with swallowing("write the report"):
+                run.host.write_report(make_report(run.host, self._request, error))
         run.peers.abandon(is_patient=is_deadline)
         if isinstance(error, KeyboardInterrupt):
             die_by(signal.SIGINT)

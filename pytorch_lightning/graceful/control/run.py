@@ -4,14 +4,11 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from ..base.console import surviving_closed_output
+from ..base.log import located_by
 from ..base.settings import Settings
-from ..lightning.internals.hooks import Hooks
-from ..lightning.internals.host import Host
-from ..lightning.internals.leftovers import Leftovers
-from ..lightning.internals.namespace import Namespace
+from .host import Cleanup, Host, ShutdownHooks
 from .peers import Peers
 from .request import StopRequest
 from .safe_points import Keeper, SafePoints
@@ -19,20 +16,17 @@ from .signals import Listener
 from .waiting import Waiting
 from .workers.supervision import WorkerSupervisor
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
-
 
 class Run:
-    """``trainer/entry.py`` gives its safe points a keeper, and peers on a rank. No ``signals``: no safe stops."""
+    """Without ``signals`` it has no safe stops. Its safe points may be given a keeper, and on a rank peers."""
 
-    def __init__(self, trainer: "Trainer", lightning: Namespace, settings: Settings, signals: Collection[int]) -> None:
-        self.trainer = trainer
-        self.lightning = lightning
+    def __init__(
+        self, host: Host, hooks: ShutdownHooks, leftovers: Cleanup, settings: Settings, signals: Collection[int]
+    ) -> None:
+        self.host = host
+        self.hooks = hooks
+        self.leftovers = leftovers
         self.settings = settings
-        self.host = Host(trainer, lightning)
-        self.hooks = Hooks(self.host)
-        self.leftovers = Leftovers(self.host)
         # A call from inside a hook is part of the outer run's step: the outer run keeps the signals and stops later.
         self.outer = current_run()
         self.request = StopRequest(self.host.sigterm_exception, lambda: self.safe_points.will_save())
@@ -58,6 +52,7 @@ class Run:
     def active(self) -> Iterator[None]:
         request = self.request
         with ExitStack() as undo:
+            undo.enter_context(located_by(lambda: f"rank {self.host.rank}, step {self.host.step}"))
             if self.outer is None:
                 undo.enter_context(surviving_closed_output(lambda: request.is_made or request.is_ending))
                 undo.enter_context(self.listener.listening())

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NoReturn, Protocol
 
+from ..base.log import swallowing
 from ..base.report import NamedStep
-from ..lightning.internals.host import Host
+from .host import Host
 from .peers import Alone, Peers, Point
 from .request import StopRequest
 
@@ -43,6 +44,12 @@ class SafePoints:
         self.has_stopped = False
         """At one of them, so that the run can be saved."""
         self.is_tuning = False
+
+    def share_with(self, peers: Peers) -> None:
+        self.peers = peers
+
+    def save_with(self, keeper: Keeper) -> None:
+        self.keeper = keeper
 
     @contextmanager
     def tuning(self) -> Iterator[None]:
@@ -96,17 +103,17 @@ class SafePoints:
     # An error of the keeper's shows in the shutdown, which asks again.
 
     def will_save(self) -> bool:
-        with suppress(Exception):
+        with swallowing("tell whether a stop would be saved"):
             return self.keeper is not None and self.keeper.will_save
         return False
 
     def _can_stop_within_accumulation(self) -> bool:
-        with suppress(Exception):
+        with swallowing("tell whether the gradients can be saved"):
             return self.keeper is None or not self.keeper.will_save or self.keeper.can_stop_within_accumulation
         return False
 
     def _stop_unless_put_off(self) -> None:
-        with suppress(Exception):
+        with swallowing("tell whether the stop has to wait for a step"):
             if self.keeper is not None and self.keeper.will_save and self.keeper.awaits_step:
                 return
         self.stop()

@@ -4,15 +4,14 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from ..base.errors import StalledError
-from ..base.report import NamedStep, Reason, Report, ShutdownStep, Worker, describe, store_report
-from ..lightning.internals.host import Host
-from ..storage.report_file import write_report
+from ..base.log import debug
+from ..base.report import NamedStep, Reason, Report, ShutdownStep, Worker, describe
 from .chaining import attach, chain_kept
+from .host import Host
 from .request import StopRequest
 from .run import Run
 
@@ -37,9 +36,9 @@ class Shutdown:
         self._guard("stop workers", lambda: self._workers.extend(run.workers.stop()))
         self._guard_each("tear down", run.host.teardown_steps)
         self._guard("restore trainer", run.leftovers.restore_trainer)
-        run.trainer.state.stage = None
-        self._guard("write report", lambda: write_report(run.trainer, self._report()))
-        store_report(run.trainer, self._report())
+        run.host.clear_stage()
+        self._guard("write report", lambda: run.host.write_report(self._report()))
+        run.host.store_report(self._report())
         self._log_failures()
         for name, failure in reversed(self._failures):
             attach(error, name, failure)
@@ -80,6 +79,7 @@ class Shutdown:
                 finally:
                     request.shield()
             except BaseException as failure:
+                debug(f"The shutdown step '{name}' has failed.", failure)
                 abandoned = failure is request.raised and failure is not self._error
                 seconds = time.perf_counter() - began
                 self._steps.append(
@@ -92,10 +92,12 @@ class Shutdown:
 
     def _log_failures(self) -> None:
         """Not as they happen: log handlers would write into the middle of a progress bar."""
-        log = logging.getLogger(f"{self._run.lightning.name}.graceful")
+        log = logging.getLogger(self._run.host.log_name)
         for step in filter(lambda step: step.error, self._steps):
-            with suppress(BaseException):
+            try:
                 log.error("Shutdown step '%s' %s: %s", step.name, step.outcome, step.error)
+            except BaseException as error:  # nothing may replace the exception that the run ends with
+                debug("Could not log a failed step of the shutdown.", error)
 
     def _report(self) -> Report:
         run = self._run
@@ -110,14 +112,13 @@ def make_report(host: Host, request: StopRequest, error: BaseException | None = 
         StalledError: "stalled",
         BaseException: "failed",
     }
-    trainer = host.trainer
     return Report(
-        call=trainer.state.fn.value if trainer.state.fn else "",
+        call=host.call_name,
         reason=next((reason for kind, reason in kinds.items() if isinstance(error, kind)), "finished"),
         signal=None if request.signal is None else signal.Signals(request.signal).name,
         exception=None if error is None else describe(error),
-        epoch=trainer.current_epoch,
-        step=trainer.global_step,
+        epoch=host.epoch,
+        step=host.step,
         checkpoint=None,
         steps=(),
         workers=(),

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from ..base.console import announce
+from ..base.log import debug, located, swallowing
 from ..base.process import CAN_BLOCK, blocked, die_by, is_main_thread
 from .request import StopRequest
 
@@ -46,7 +47,7 @@ class Listener:
         self._arrived: set[int] = set()
         self._is_watching = False
         self.has_ended = False
-        self.ignores_afterwards = False
+        self._ignores_afterwards = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -65,7 +66,7 @@ class Listener:
                 _installed.append(self)
                 undo.callback(_installed.clear)
                 self.take_handlers()
-            thread = threading.Thread(target=self._watch, name="lightning-graceful-signals", daemon=True)
+            thread = threading.Thread(target=located(self._watch), name="lightning-graceful-signals", daemon=True)
             thread.start()
             try:
                 yield
@@ -100,12 +101,17 @@ class Listener:
                 try:
                     previous(signum, sys._getframe())
                 except BaseException as error:
+                    debug("A deferred signal handler has raised. The call will end with that.", error)
                     self._deferred_error = error
 
     def _finish_deferred(self) -> None:
         self.call_deferred()
         if self._deferred_error is not None:
             raise self._deferred_error
+
+    def ignore_afterwards(self) -> None:
+        """Leave the signals ignored when the call ends."""
+        self._ignores_afterwards = True
 
     def stop_signals(self) -> list[int]:
         return [signum for signum in self.signals if self._is_ours(signum)]
@@ -125,7 +131,9 @@ class Listener:
 
     def take_handlers(self) -> None:
         """Install our handler for each signal that nobody else is in charge of."""
-        for signum in self.signals if self._on_main_thread else ():
+        if not self._on_main_thread:
+            return
+        for signum in self.signals:
             if signal.getsignal(signum) is not self._handlers.get(signum) and self._is_ours(signum):
                 self._take(signum)
 
@@ -148,7 +156,7 @@ class Listener:
 
     def _restore_handlers(self) -> None:
         for signum, handler in self._handlers.items():
-            previous = signal.SIG_IGN if self.ignores_afterwards else handler.previous
+            previous = signal.SIG_IGN if self._ignores_afterwards else handler.previous
             if signal.getsignal(signum) is handler:
                 signal.signal(signum, previous)
         self.has_ended = True
@@ -216,7 +224,7 @@ class Listener:
                 self.read()
                 self.flush_notices()
                 for tick in tuple(self._ticks):
-                    with suppress(Exception):  # signals must still be read
+                    with swallowing("check the deadlines"):  # signals must still be read
                         tick()
                 # Another reader may take the byte that was meant to wake this thread, hence the timeout.
                 if self._is_watching:

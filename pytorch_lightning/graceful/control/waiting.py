@@ -2,7 +2,7 @@
 
 import time
 
-from ..lightning.internals.host import Host
+from .host import Host
 from .peers import Alone
 from .request import StopRequest
 from .safe_points import SafePoints
@@ -33,7 +33,7 @@ class Waiting:
         if not request.is_made:
             return
         if points.are_open and isinstance(points.peers, Alone):
-            if not (host.trainer.training and host.loops.is_accumulating) or seconds >= self._batch_seconds:
+            if not (host.is_training and host.loops.is_accumulating) or seconds >= self._batch_seconds:
                 points.stop()
         elif is_hopeless or (seconds >= _OWN_FETCH_SECONDS and host.does_step_fetch):
             raise request.take_exception()

@@ -2,13 +2,13 @@
 
 from ..base.log import swallowing
 from ..base.report import last_report
-from ..control.run import Run
 from ..storage.records import StateDirectory
 from .following.follower import Follower
 from .internals.checkpointing import TrainerFiles
 from .loop_driver import LoopDriver
 from .resuming.overruled import ScriptSettings
 from .resuming.start import FitStart
+from .run import Run
 from .saving.ending import RunEnding
 from .saving.headers import Headers
 from .saving.journal import RunJournal

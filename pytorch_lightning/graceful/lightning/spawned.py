@@ -4,14 +4,12 @@ The launcher's own model is at step 0, so it runs no hook. A rank returns normal
 which makes Lightning carry the trained weights back, and leaves a note of how it really ended.
 """
 
-import ctypes
-import multiprocessing
 import pickle
 import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
@@ -22,11 +20,13 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from ..base.console import surviving_closed_output
 from ..base.errors import RankFailedError
+from ..base.log import debug, swallowing
 from ..base.process import describe_exit
 from ..base.report import Report, describe, last_report, store_report
 from ..base.settings import Settings
 from ..control.call import interrupt_policy
 from ..control.guardian import show_stacks_and_kill
+from ..control.ranks.news import News
 from ..control.request import StopRequest, exit_with
 from ..control.run import as_current, current_run
 from ..control.shutdown import make_report
@@ -36,21 +36,6 @@ from .internals.host import Host
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
-
-
-class News:
-    """Shared between the launcher, which passes signals on, and its ranks. ``has_joined`` is each rank's own."""
-
-    def __init__(self, ranks: int) -> None:
-        self._request = multiprocessing.RawArray(ctypes.c_int, 2)
-        self.frozen = multiprocessing.RawArray(ctypes.c_bool, ranks)
-        self.has_joined = False
-
-    def tell(self, signum: int, presses: int) -> None:
-        self._request[1], self._request[0] = presses, signum
-
-    def heard(self) -> tuple[int, int]:
-        return self._request[0], self._request[1]
 
 
 class _RankTraceback(Exception):
@@ -71,8 +56,9 @@ class _Ending:
         error: BaseException = RankFailedError(self.rank, str(self.report.exception))
         if self.report.reason == "terminated":  # not every Lightning's can be unpickled
             error = exit_with(sigterm_exception, self.status)
-        with suppress(Exception):
-            error = pickle.loads(self.pickled_error or b"")
+        if self.pickled_error is not None:
+            with swallowing("unpickle a rank's exception"):
+                error = pickle.loads(self.pickled_error)
         if self.report.reason == "failed" or self.report.forced or self.is_chained:
             error.__cause__ = _RankTraceback(f"in rank {self.rank}:\n\n{self.traceback}")
         return error
@@ -91,10 +77,11 @@ class _RankMain:
         try:
             return self.perform(self.news, *args, **kwargs)
         except BaseException as error:
+            debug("The launcher will raise this rank's exception.", error)
             ending.rank, ending.traceback = self.trainer.global_rank, "".join(traceback.format_exception(error))
             ending.is_chained = bool(error.__cause__ or error.__context__)
             ending.status = error.code if isinstance(error, SystemExit) else None
-            with suppress(Exception):
+            with swallowing("pickle the exception for the launcher"):
                 # Some exceptions pickle without complaint, and come back as something else.
                 if describe(pickle.loads(pickled := pickle.dumps(error))) == describe(error):
                     ending.pickled_error = pickled
@@ -173,11 +160,13 @@ class Launcher:
     def _outcome(self, endings: list[_Ending], crash: Exception | None) -> BaseException | None:
         ended_badly = [ending for ending in endings if ending.traceback and ending.report is not None]
         sigterm = self._host.sigterm_exception
-        failures = [
-            ending.error(sigterm) for ending in ended_badly if ending.report and ending.report.reason == "failed"
-        ]
+        failed = [ending for ending in ended_badly if ending.report and ending.report.reason == "failed"]
+        failures = [ending.error(sigterm) for ending in failed]
         if own := [error for error in failures if not isinstance(error, RankFailedError)]:
             return own[0]
+        for ending, error in zip(failed, failures, strict=True):
+            if isinstance(error, RankFailedError) and error.rank == ending.rank:  # it knows best what it lacked
+                return error
         if forced := [ending for ending in ended_badly if ending.report and ending.report.forced]:
             return forced[0].error(sigterm)
         if isinstance(crash, ProcessExitedException):
@@ -186,8 +175,7 @@ class Launcher:
             if signum in self._listener.signals:
                 self._request.hear(signum)
                 return self._request.take_exception()
-            first_rank = self._host.trainer.node_rank * self._host.trainer.num_devices
-            return RankFailedError(first_rank + crash.error_index, describe_exit(crash.exit_code))
+            return RankFailedError(self._host.local_ranks[crash.error_index], describe_exit(crash.exit_code))
         if failures or ended_badly:
             return failures[0] if failures else ended_badly[0].error(sigterm)
         return crash or (None if self._request.signal is None else self._request.take_exception())
@@ -195,7 +183,7 @@ class Launcher:
     def _mark_interrupted(self, report: Report, error: BaseException) -> None:
         host = self._host
         host.set_status("interrupted")
-        host.trainer.state.stage = None
+        host.clear_stage()
         own = make_report(host, self._request, error)
         report = replace(report, reason=own.reason, exception=own.exception, signal=report.signal or own.signal)
         store_report(host.trainer, report)

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..base.shadowing import shadowed
-from ..control.run import Run
 from .internals.tuner import note_borrowed, restore_if_left
+from .run import Run
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer

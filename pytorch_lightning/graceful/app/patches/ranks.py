@@ -1,7 +1,6 @@
 """The layer "ranks": where a rank joins the others, and the further places at which they agree."""
 
 from collections.abc import Callable
-from functools import cache
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
 
@@ -9,9 +8,8 @@ from ...base.torch_internals import seams as torch_seams
 from ...control.peers import Point
 from ...control.ranks.children import CHILDREN
 from ...control.ranks.group import Group
-from ...control.run import Run, current_run
 from ...lightning.internals import seams
-from ...lightning.internals.namespace import Namespace
+from ...lightning.run import Run, current_run
 from ...lightning.spawned import start_process
 from ..patch import Method, Patch, during_run
 
@@ -51,16 +49,6 @@ def _reads_should_stop(original: Method) -> Method:
     return agree_first
 
 
-_AT_EVERY_STEP = [seams.AFTER_BATCH, seams.IS_EPOCH_DONE]
-
-
-@cache
-def agree_at_every_step(lightning: Namespace) -> None:
-    """Applied by the first run on ranks, so that a single process does not pay for it."""
-    for seam in _AT_EVERY_STEP:
-        seam.patch(lightning.get, _reads_should_stop)
-
-
 PATCHES = (
     Patch(seams.PREPARE_DATA, during_run(_connect)),
     Patch(seams.OBSERVE_RANKS, during_run(_observe)),
@@ -68,6 +56,6 @@ PATCHES = (
     Patch(seams.BROADCAST_SIGTERM, during_run(_skip)),
     Patch(seams.END_EVALUATION, during_run(_end_evaluation)),
     Patch(seams.END_PREDICTION, during_run(_end_evaluation)),
-    Patch(seams.IS_FIT_DONE, _reads_should_stop),
-    *map(Patch, _AT_EVERY_STEP + seams.CALLED_BY_RANKS + torch_seams.CALLED_BY_RANKS),
+    *(Patch(seam, _reads_should_stop) for seam in (seams.AFTER_BATCH, seams.IS_EPOCH_DONE, seams.IS_FIT_DONE)),
+    *map(Patch, seams.CALLED_BY_RANKS + torch_seams.CALLED_BY_RANKS),
 )

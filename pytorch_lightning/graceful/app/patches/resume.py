@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 from ...base.torch_internals import seams as torch_seams
 from ...base.torch_internals.loader_iterators import LoaderIterator
 from ...base.torch_internals.workers import is_loader_worker
-from ...control.run import Run, current_run
 from ...lightning.fit import Fit
 from ...lightning.internals import seams
 from ...lightning.internals.loggers.csv_log import add_columns
@@ -16,6 +15,7 @@ from ...lightning.internals.loggers.files import noting_choice
 from ...lightning.loop_driver import LoopDriver
 from ...lightning.resuming.introduction import introduced
 from ...lightning.resuming.start import FitStart
+from ...lightning.run import Run, current_run
 from ...state.data.worker_states import worker_states_of
 from ..patch import Method, Patch, during_run
 
@@ -31,7 +31,7 @@ _fits: dict[Run | None, Fit] = {}
 @contextmanager
 def following(run: Run) -> Iterator[None]:
     fit = _fits[run] = Fit(run)
-    run.safe_points.keeper = fit.stops
+    run.safe_points.save_with(fit.stops)
     try:
         yield
     except BaseException as error:

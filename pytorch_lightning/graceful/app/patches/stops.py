@@ -1,21 +1,16 @@
 """The layers "safe stops" and "workers": the safe points of Lightning's loops, and the start of torch's workers."""
 
 from collections.abc import Callable
-from functools import cache, wraps
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING
 
 from ...base.torch_internals import seams as torch_seams
 from ...base.torch_internals.workers import is_loader_worker
 from ...control.call import AT_SAFE_POINT
 from ...control.peers import Point
-from ...control.run import Run, current_run
-from ...lightning.internals import seams
+from ...lightning.internals import control_seams, seams
 from ...lightning.internals.loops import is_at_last_batch
+from ...lightning.run import Run, current_run
 from ..patch import Method, Patch, during_run
-
-if TYPE_CHECKING:
-    from pytorch_lightning.profilers import Profiler
 
 
 def _start_epoch(run: Run, original: Method, loop: object) -> None:
@@ -62,18 +57,8 @@ def _save(run: Run, original: Method, /, *args: object, **kwargs: object) -> Non
     run.note_progress()
 
 
-@cache
-def count_actions_of(kind: type["Profiler"]) -> None:
-    """A profiler hears of the end of every hook and every fetch. Only a run with a deadline listens in."""
-    stop = kind.stop
-
-    @wraps(stop)
-    def stop_and_count(profiler: "Profiler", action_name: str) -> None:
-        if (run := current_run()) is not None:
-            run.note_progress()
-        stop(profiler, action_name)
-
-    kind.stop = stop_and_count  # type: ignore[method-assign, assignment]
+def _check_time(run: Run, original: Method, timer: object, trainer: object) -> None:
+    run.host.check_time(lambda: original(timer, trainer))
 
 
 def _with_short_stops(call: Method) -> Method:
@@ -100,6 +85,7 @@ SAFE_STOPS = (
     Patch(seams.PREDICT_BATCH, during_run(_evaluate_batch)),
     Patch(seams.ITERATE, _fetch),
     Patch(seams.FETCH, _fetch),
+    Patch(control_seams.CHECK_TIME, during_run(_check_time)),
     Patch(seams.TRAINER_SAVES, during_run(_save)),
     *(Patch(seam, _with_short_stops) for seam in seams.PUBLIC_CALLS),
     *map(Patch, seams.CALLED_BY_STOPS),

@@ -9,8 +9,8 @@ from fsspec.core import url_to_fs
 
 from ...base.process import blocked, is_main_thread
 from ...base.report import last_report
-from ...control.run import Run
 from ...lightning.internals import seams
+from ...lightning.run import Run
 from ...lightning.tuner import search
 from ..patch import Method, Patch, during_run
 
@@ -29,7 +29,7 @@ def _enter_loops(run: Run, register_handlers: Method, connector: object) -> None
         listener.remember_handlers()
         if run.keeper is None and is_main_thread():
             _register_all_but_sigterm(lambda: register_handlers(connector))  # nobody else would requeue a SLURM job
-    run.host.has_entered_loops = True
+    run.host.note_entered_loops()
     run.request.begin_working()
 
 
@@ -68,7 +68,7 @@ def _run_evaluation(run: Run, original: Method, loop: object) -> object:
 
 def _tear_down(run: Run, original: Method, trainer: object) -> None:
     original(trainer)
-    run.host.is_torn_down = True
+    run.host.note_torn_down()
 
 
 def _call_teardown_hooks(run: Run, original: Method, trainer: object) -> None:

@@ -7,31 +7,47 @@ import sys
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store as Store
-from torch._C._distributed_c10d import TCPStore
+
+from ..log import swallowing
+
+if TYPE_CHECKING:  # a torch can be built without them
+    from torch._C._distributed_c10d import Store as Store
 
 
-def group_stores(timeout: float) -> tuple[Store, Store]:
-    """The process group's own store, and a second connection to it.
-
-    The main thread locks the first while it waits for a key, maybe one from a rank that has failed.
-    """
+def group_store() -> "Store":
+    """The default process group's store, without the prefixes that are wrapped around it."""
     store = dist.distributed_c10d._get_default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    if isinstance(store, TCPStore):
-        return store, TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=timeout))
-    return store, store
+    return store
+
+
+def address_of(store: "Store") -> tuple[str, int] | None:
+    from torch._C._distributed_c10d import TCPStore
+
+    return (store.host, store.port) if isinstance(store, TCPStore) else None
+
+
+def connect_to_store(address: tuple[str, int], connect_timeout: float, timeout: float) -> "Store":
+    from torch._C._distributed_c10d import TCPStore
+
+    # Only a server uses libuv, but a torch that is built without it refuses the default for a client too.
+    store = TCPStore(*address, is_master=False, timeout=timedelta(seconds=connect_timeout), use_libuv=False)
+    store.set_timeout(timedelta(seconds=timeout))
+    return store
 
 
 def release_collectives() -> None:
     """Every collective, running or still to come, fails from now on. Safe to call from any thread."""
-    with suppress(Exception):  # `rank_timeout` is behind this
+    with swallowing("abort NCCL's collectives"):  # `rank_timeout` is behind this
         _abort_nccl()
-    for name in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
+    if sys.platform != "linux":
+        return
+    for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             if os.readlink(f"/proc/self/fd/{name}") == "anon_inode:[eventpoll]":
                 _shut_down_if_gloo(Path("/proc/self/fdinfo", name).read_text())

@@ -1,5 +1,7 @@
 """Each function of torch that a layer patches, and those that it only calls. They are checked before it applies."""
 
+import torch.distributed as dist
+
 from ..seam import Seam
 
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
@@ -22,8 +24,8 @@ CALLED_BY_WORKERS = [
     Seam("torch.multiprocessing:_prctl_pr_set_pdeathsig"),
 ]
 CALLED_BY_RANKS = [
-    Seam("torch.distributed.distributed_c10d:_get_default_store"),
-    Seam("torch.distributed:Store.append"),
+    Seam("torch.distributed.distributed_c10d:_get_default_store", is_optional=not dist.is_available()),
+    Seam("torch.distributed:Store.append", is_optional=not dist.is_available()),
 ]
 CALLED_BY_RESUME = [
     Seam(RESET_ITERATOR.target, "self loader first_iter"),

@@ -9,13 +9,18 @@ A failure: all ranks answer a roll call. The verdict names the first rank to hav
 A deadline that has passed: each rank says where it is, and the verdict names those that the others wait for.
 """
 
+import json
 import math
+import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from ...base.process import has_exited, pid_scope
 from ...base.report import Deadline
-from .channel import Channel
+from .channel import Channel, Notice
 
 # Ranks that run into the same error get this long to do so, since their process group is then still good.
 _ALIKE_SECONDS = 1.5
@@ -46,7 +51,9 @@ class Decision(NamedTuple):
 class Failure(NamedTuple):
     rank: int
     reason: str
+    error_type: str = ""
     is_stop: bool = False
+    has_lost_batch: bool = False
     may_be_symptom: bool = False
     is_on_all_ranks: bool = False
     deadline: Deadline | None = None
@@ -85,95 +92,128 @@ class Ballot:
             return not self._is_called
 
     def vote(self, channel: Channel) -> None:
-        if self._is_called and channel.vote(self.topic, self._passed):
+        if self._is_called and self.decision is None and channel.vote(self.topic, self._passed):
             votes = channel.votes(self.topic, Decision).values()
             furthest, slowest = max(vote[:2] for vote in votes), max(vote.seconds_to_step for vote in votes)
             channel.refresh()
-            channel.post(f"decision on {self.topic}", (*furthest, slowest, channel.notice("stop", int)))
+            channel.post(Notice.DECISION, (*furthest, slowest, channel.notice(Notice.STOP, int)), self.topic)
 
     def read(self, channel: Channel) -> None:
-        self.decision = channel.notice(f"decision on {self.topic}", Decision)
+        self.decision = channel.notice(Notice.DECISION, Decision, self.topic)
 
 
 class Agreement:
-    """The main thread sets ``position`` and the ``own_*`` fields, and reads the results; another calls ``step``."""
+    """The main thread says where it is and what it wants, and reads the results. Another thread calls ``step``.
 
-    def __init__(self, channel: Channel, silence_timeout: float) -> None:
+    A rank that is silent gets ``collective_timeout``, or ``rank_timeout`` while a stop or a failure is under way.
+    """
+
+    def __init__(self, channel: Channel, rank_timeout: float, collective_timeout: float = math.inf) -> None:
         self.channel = channel
         self.stop = Ballot("stop")
         self.should_stop = Ballot("should_stop")
         self.position = SafePointIndex()
-        self.own_failure: Failure | None = None
-        self.own_should_stop: Ballot | None = None
         self.is_waiting = False
         self.verdict: Failure | None = None
         self.absent: set[int] = set()
-        self._silence_timeout = max(silence_timeout, ROLL_CALL_SECONDS)
+        self._own_failure: Failure | None = None
+        self._own_should_stop: Ballot | None = None
+        self._rank_timeout = max(rank_timeout, ROLL_CALL_SECONDS)
+        self._collective_timeout = max(collective_timeout, self._rank_timeout)
         self._first_seen: dict[str, float] = {}
         self._beat_at = -math.inf
-        self._neighbour = (-1, math.inf)
+        self._neighbour_beats, self._neighbour_heard_at = -1, math.inf
+        self._pid_scope = pid_scope()
+
+    # For the main thread
+
+    def introduce(self) -> None:
+        """Lets a rank on the same machine look this process up."""
+        self.channel.put(f"processes/{self.channel.rank}", json.dumps([self._pid_scope, os.getpid()]).encode())
+
+    def move_to(self, position: SafePointIndex) -> None:
+        self.position = position
+
+    def report_failure(self, failure: Failure) -> None:
+        self._own_failure = self._own_failure or failure
+
+    def ask_for_should_stop(self) -> None:
+        self.should_stop.call()
+        self._own_should_stop = self.should_stop
+
+    def renew_should_stop(self, reading: int) -> None:
+        """The user's code may take it back, and set it again later."""
+        following = Ballot(f"should_stop after {reading}")
+        following.try_to_pass(SafePointIndex(reading))
+        self.should_stop = following
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self.is_waiting = True
+        try:
+            yield
+        finally:
+            self.is_waiting = False
+
+    # For the other thread
 
     def tell(self, signum: int | None, presses: int) -> None:
         if signum is not None:
             self.stop.call()
-            self.channel.post("stop", (signum,))
+            self.channel.post(Notice.STOP, (signum,))
         if presses:
-            self.channel.post(f"press {presses}")
+            self.channel.post(Notice.PRESS, (presses,), presses)
 
     def heard(self) -> tuple[int | None, int]:
-        presses = [int(kind.split()[1]) for kind in self.channel.notices if kind.startswith("press")]
-        return self.channel.notice("stop", int), max(presses, default=0)
+        return self.channel.notice(Notice.STOP, int), max(self.channel.notices(Notice.PRESS, int), default=0)
 
     def report_death(self, rank: int, reason: str) -> None:
-        self.channel.post(f"dead {rank}", Failure(rank, reason))
+        self.channel.post(Notice.DEATH, Failure(rank, reason), rank)
 
     def step(self) -> None:
         channel, should_stop = self.channel, self.should_stop
-        if self.own_should_stop is should_stop:
-            channel.post(should_stop.topic)
-        if self.own_failure is not None:
-            channel.post("failure", self.own_failure)
+        self._beat()
+        if self._own_should_stop is should_stop:
+            channel.post(Notice.BALLOT, subject=should_stop.topic)
+        if self._own_failure is not None:
+            channel.post(Notice.FAILURE, self._own_failure)
         for ballot in (self.stop, should_stop):
             ballot.vote(channel)
         channel.refresh()
-        if should_stop.topic in channel.notices:
+        if channel.has(Notice.BALLOT, should_stop.topic):
             should_stop.call()
         for ballot in (self.stop, should_stop):
             ballot.read(channel)
-        first = channel.notice("failure", Failure)
-        deaths = [
-            death for kind in channel.notices if kind.startswith("dead") and (death := channel.notice(kind, Failure))
-        ]
+        first, deaths = channel.notice(Notice.FAILURE, Failure), channel.notices(Notice.DEATH, Failure)
         self.absent |= {death.rank for death in deaths}
-        if (verdict := channel.notice("verdict", Failure)) is not None:
+        if (verdict := channel.notice(Notice.VERDICT, Failure)) is not None:
             self.absent |= set(verdict.absent)
             self.verdict = verdict
         elif deaths:
-            channel.post("verdict", first if first and not first.may_be_symptom else deaths[0])
+            channel.post(Notice.VERDICT, first if first and not first.may_be_symptom else deaths[0])
         elif first is not None:
             self._judge(first)
-        self._check_neighbour()
 
     def _seconds_since(self, event: str) -> float:
         return time.monotonic() - self._first_seen.setdefault(event, time.monotonic())
 
     def _is_judge_after(self, roll_call: str) -> bool:
         channel = self.channel
-        is_over = self._seconds_since(roll_call) >= ROLL_CALL_SECONDS or channel.count(roll_call) == channel.world_size
-        return is_over and channel.claim("verdict")
+        is_late = self._seconds_since(roll_call) >= ROLL_CALL_SECONDS
+        is_over = is_late or channel.turnout(roll_call) == channel.world_size
+        return is_over and channel.claim(Notice.VERDICT)
 
     def _judge(self, first: Failure) -> None:
         channel, waited = self.channel, self._seconds_since("roll call")
         channel.vote("roll call")
-        own = None if first.is_stop else self.own_failure
-        if own is not None and channel.vote("failed", (str((own.reason.partition(":")[0], self.position)),)):
-            channel.post(
-                "verdict", first._replace(is_on_all_ranks=len(set(channel.votes("failed", str).values())) == 1)
-            )
+        own = None if first.is_stop else self._own_failure
+        if own is not None and channel.vote("failed", (own.error_type, own.has_lost_batch, *self.position)):
+            kinds = set(channel.votes("failed", lambda *fields: fields).values())
+            channel.post(Notice.VERDICT, first._replace(is_on_all_ranks=len(kinds) == 1))
         if (first.is_stop or waited >= _ALIKE_SECONDS) and self._is_judge_after("roll call"):
             absent = tuple(sorted(set(range(channel.world_size)) - set(channel.votes("roll call", tuple))))
             blamed = Failure(absent[0], "its process is gone") if absent and first.may_be_symptom else first
-            channel.publish("verdict", blamed._replace(absent=absent))
+            channel.publish(Notice.VERDICT, blamed._replace(absent=absent))
 
     def find_laggards(self, deadline: Deadline, own: Whereabouts) -> None:
         channel = self.channel
@@ -187,19 +227,35 @@ class Agreement:
         who = f"rank {behind[0]} is" if len(behind) == 1 else f"ranks {', '.join(map(str, behind[:8]))} are"
         more = f" (and {len(behind) - 8} more)" if len(behind) > 8 else ""
         reason = f"{who} behind{more}, " + ("with no answer" if absent else f"at {votes[behind[0]].place}")
-        channel.publish("verdict", Failure(behind[0], reason, is_stop=True, deadline=deadline, absent=absent))
+        channel.publish(Notice.VERDICT, Failure(behind[0], reason, is_stop=True, deadline=deadline, absent=absent))
 
-    def _check_neighbour(self) -> None:
-        """A rank that dies outside a collective would otherwise be waited for without end."""
+    def _beat(self) -> None:
         now, channel = time.monotonic(), self.channel
         if now - self._beat_at < _BEAT_SECONDS:
             return
         self._beat_at = now
         channel.count(f"beats/{channel.rank}", 1)
         if self.is_waiting:
-            neighbour = (channel.rank + 1) % channel.world_size
-            beats = channel.count(f"beats/{neighbour}")
-            if beats != self._neighbour[0]:
-                self._neighbour = (beats, now)
-            elif now - self._neighbour[1] > self._silence_timeout:
-                self.report_death(neighbour, f"it has not answered for {self._silence_timeout:g} s")
+            self._check_neighbour((channel.rank + 1) % channel.world_size, now)
+
+    def _check_neighbour(self, rank: int, now: float) -> None:
+        """A rank that dies outside a collective would otherwise be waited for without end.
+
+        Silence alone does not show that: a rank whose main thread holds the GIL is silent too.
+        """
+        channel = self.channel
+        if (beats := channel.count(f"beats/{rank}")) != self._neighbour_beats:
+            self._neighbour_beats, self._neighbour_heard_at = beats, now
+        silence = now - self._neighbour_heard_at
+        is_ending = channel.has(Notice.STOP) or channel.has(Notice.FAILURE)
+        limit = self._rank_timeout if is_ending else self._collective_timeout
+        if silence > limit:
+            self.report_death(rank, f"it has not answered for {limit:g} s")
+        elif silence > _BEAT_SECONDS and self._has_exited(rank):
+            self.report_death(rank, "its process is gone")
+
+    def _has_exited(self, rank: int) -> bool:
+        if (introduction := self.channel.get_if_there(f"processes/{rank}")) is None:
+            return False
+        scope, pid = json.loads(introduction)
+        return scope is not None and scope == self._pid_scope and has_exited(pid)

@@ -20,6 +20,12 @@ class Children:
         self.is_dismissed = False
         return [_AsObserved(process, self) for process in processes]
 
+    def begin_supervising(self) -> None:
+        self.is_supervised = True
+
+    def end_supervising(self) -> None:
+        self.is_supervised = False
+
     def dead(self) -> dict[int, int]:
         return {rank: code for rank, process in self._by_rank.items() if (code := process.poll()) is not None}
 

@@ -16,28 +16,29 @@ import torch.distributed as dist
 
 from ...base.console import last_words
 from ...base.errors import RankFailedError
+from ...base.log import debug, located, swallowing
 from ...base.process import describe_exit, die_by
 from ...base.report import Deadline, describe
 from ...base.stacks import is_in_collective, place_of
-from ...base.torch_internals.collectives import Store, group_stores, release_collectives
-from ...lightning.spawned import News
+from ...base.torch_internals.collectives import group_store, release_collectives
 from ..deadlines import Watchdog
 from ..run import Run
 from .agreement import ROLL_CALL_SECONDS, Agreement, Failure, Whereabouts
-from .channel import Channel
+from .channel import Channel, Notice
 from .children import CHILDREN
+from .connection import Connection, StoreGoneError
+from .news import News
 
 _IDLE_POLL_SECONDS = 0.05
 _BUSY_POLL_SECONDS = 0.002
 # How long a stop waits for the other ranks to turn up, while there is no process group yet.
 _RENDEZVOUS_SECONDS = 10.0
-_CONNECT_SECONDS = 60.0
+_REQUEST_SECONDS = 60.0
 _GOODBYE_SECONDS = 2.0
 
 
 class _Line(NamedTuple):
-    server: Store  # the reference keeps it up, even if a hook destroys the process group
-    store: Store
+    connection: Connection
     name: str
     calls: Iterator[int]
 
@@ -55,7 +56,7 @@ class Coordinator:
         self._timeout = run.settings.rank_timeout
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # its `put` is safe in a signal handler
         self._changed = threading.Event()
-        self._thread = threading.Thread(target=self._coordinate, name="lightning-graceful-ranks", daemon=True)
+        self._thread: threading.Thread
         self._timer: threading.Timer | None = None
         self._woken_at = -math.inf
         self._left_at = math.inf
@@ -65,24 +66,26 @@ class Coordinator:
         self._has_released = self._must_release_all = False
         self.agreement: Agreement | None = None
         self.verdict: Failure | None = None
-        self.progress = self.progress_at_position = 0
+        self.progress = self._progress_at_position = 0
 
     # For the other threads
 
     def start(self) -> None:
-        CHILDREN.is_supervised = True
+        CHILDREN.begin_supervising()
+        self._thread = threading.Thread(target=located(self._coordinate), name="lightning-graceful-ranks", daemon=True)
         self._thread.start()
 
     def connect(self) -> None:
         if dist.group.WORLD not in _lines:
             # Under torchrun the store outlives a restart, and nothing that the ranks inherit tells two lives apart.
-            name = self._run.trainer.strategy.broadcast(uuid.uuid4().hex)
-            _lines[dist.group.WORLD] = _Line(
-                *group_stores(max(self._timeout, _CONNECT_SECONDS)), name, itertools.count()
-            )
-        line = self._line = _lines[dist.group.WORLD]
-        channel = Channel(line.store, f"{line.name}/{next(line.calls)}", dist.get_rank(), dist.get_world_size())
-        self.agreement = Agreement(channel, self._timeout)
+            name = self._run.host.broadcast(uuid.uuid4().hex)
+            connection = Connection(group_store(), max(self._timeout, _REQUEST_SECONDS))
+            _lines[dist.group.WORLD] = _Line(connection, name, itertools.count())
+        line = _lines[dist.group.WORLD]
+        channel = Channel(line.connection, f"{line.name}/{next(line.calls)}", dist.get_rank(), dist.get_world_size())
+        self.agreement = Agreement(channel, self._timeout, self._run.host.collective_timeout)
+        with swallowing("tell the other ranks this process's id"):
+            self.agreement.introduce()
         self.wake()
 
     def wake(self) -> None:
@@ -91,18 +94,18 @@ class Coordinator:
     def wait_until(self, is_true: Callable[[], bool]) -> None:
         """A verdict ends the wait too. If this rank's thread gets no work done, that is the verdict."""
         assert self.agreement is not None
-        self.agreement.is_waiting = True
-        self.wake()
         seen, silence = self._exchanges, 0.0
-        try:
+        with self.agreement.waiting():
+            self.wake()
             while self.verdict is None and not is_true():
                 self._changed.wait(_IDLE_POLL_SECONDS)
                 self._changed.clear()
                 seen, silence = self._exchanges, silence + _IDLE_POLL_SECONDS if seen == self._exchanges else 0
                 if silence > max(self._timeout, ROLL_CALL_SECONDS):
                     self._conclude(Failure(self.agreement.channel.rank, f"it cannot reach the others: {self._trouble}"))
-        finally:
-            self.agreement.is_waiting = False
+
+    def note_position(self) -> None:
+        self._progress_at_position = self._run.progress
 
     def inquire(self, deadline: Deadline) -> bool:
         self._overdue = deadline
@@ -127,7 +130,7 @@ class Coordinator:
             CHILDREN.dismiss(self._timeout)
             if self.agreement is None:  # they would wait for us to join the process group
                 CHILDREN.kill()
-        CHILDREN.is_supervised = False
+        CHILDREN.end_supervising()
 
     # On its own thread
 
@@ -147,13 +150,13 @@ class Coordinator:
                 else:
                     self._exchange(self.agreement)
                 self._exchanges += 1
-            except RuntimeError as error:  # torch's store errors all derive from it
+            except StoreGoneError as error:
                 if not self._is_leaving:
-                    first_line = str(error).partition("\n")[0]
-                    self._conclude(Failure(0, f"its process, or the store that it hosts, is gone ({first_line})"))
+                    self._conclude(Failure(0, f"its process, or the store that it hosts, is gone ({error})"))
                     self._release()
                 return None
             except Exception as error:  # the next round may go well
+                debug("Could not exchange news with the other ranks.", error)
                 self._trouble = describe(error)
             self._sleep()
         return None
@@ -181,26 +184,27 @@ class Coordinator:
         channel = agreement.channel
         agreement.tell(self._request.signal, self._request.presses)
         if self._must_release_all:
-            channel.post("release")
+            channel.post(Notice.RELEASE)
         if self._overdue is not None:
-            channel.post("overdue", (self._overdue,))
+            channel.post(Notice.OVERDUE, (self._overdue,))
         # Looked up before the news: once the ranks have agreed that the call is over, they are free to exit.
         dead = CHILDREN.dead()
         agreement.step()
         decision = agreement.stop.decision
-        for rank, code in dead.items() if decision is None or decision.signal is not None else ():
-            agreement.report_death(rank, describe_exit(code))
+        if decision is None or decision.signal is not None:
+            for rank, code in dead.items():
+                agreement.report_death(rank, describe_exit(code))
         signum, presses = agreement.heard()
         if signum is not None:
             self._run.listener.hear(signum, presses)
         if self._run.settings.has_deadline:
             self._share_progress(agreement)
-        if (deadline := channel.notice("overdue", str)) is not None and agreement.verdict is None:
+        if (deadline := channel.notice(Notice.OVERDUE, str)) is not None and agreement.verdict is None:
             self._answer_inquiry(agreement, cast(Deadline, deadline))
         if agreement.verdict is not None:
             self._conclude(agreement.verdict)
         # A rank that skips part of a hook skips its collectives too.
-        if "release" in channel.notices or presses > 1:
+        if channel.has(Notice.RELEASE) or presses > 1:
             self._release()
         if decision is not None or agreement.should_stop.decision is not None:
             self._changed.set()
@@ -211,7 +215,7 @@ class Coordinator:
         self.progress = agreement.channel.count("progress", own != self._shared_progress)
 
     def _answer_inquiry(self, agreement: Agreement, deadline: Deadline) -> None:
-        thread, actions = self._request.thread, self._run.progress - self.progress_at_position
+        thread, actions = self._request.thread, self._run.progress - self._progress_at_position
         is_waiting = agreement.is_waiting or is_in_collective(thread)
         agreement.find_laggards(deadline, Whereabouts(is_waiting, *agreement.position, actions, place_of(thread)))
         self._watchdog.show_stacks(deadline)
@@ -222,8 +226,9 @@ class Coordinator:
         if verdict.deadline is not None:
             self._watchdog.force(verdict.deadline, verdict.reason)
             self._end_frozen(verdict.absent)
+        debug(f"The ranks' verdict is {verdict}.")
         self.verdict = verdict
-        self._timer = threading.Timer(self._timeout, self._pass_rank_timeout, [verdict])
+        self._timer = threading.Timer(self._timeout, located(lambda: self._pass_rank_timeout(verdict)))
         self._timer.name, self._timer.daemon = "lightning-graceful-timeout", True
         self._timer.start()
         if not verdict.is_on_all_ranks:
@@ -233,11 +238,9 @@ class Coordinator:
     def _end_frozen(self, ranks: Collection[int]) -> None:
         """A rank that does not answer may never have heard of the stop, so its own deadline has not begun."""
         if self._news is None:
-            return CHILDREN.end_frozen(ranks)
-        trainer = self._run.trainer
-        for number in range(trainer.num_devices):
-            self._news.frozen[number] = trainer.node_rank * trainer.num_devices + number in ranks
-        return None
+            CHILDREN.end_frozen(ranks)
+        else:
+            self._news.note_frozen(rank in ranks for rank in self._run.host.local_ranks)
 
     def _release(self) -> None:
         if not self._has_released:
@@ -261,13 +264,13 @@ class Coordinator:
         if not self._request.is_ending:
             return True
         agreement.channel.vote("left")
-        return agreement.channel.count("left") >= agreement.channel.world_size - len(agreement.absent)
+        return agreement.channel.turnout("left") >= agreement.channel.world_size - len(agreement.absent)
 
     def _say_goodbye(self, agreement: Agreement) -> None:
         # A rank that finds the store gone takes that for a failure, so a finished run gives it all the time.
         patience = _GOODBYE_SECONDS + (0 if self._request.is_ending else self._timeout)
         channel, deadline = agreement.channel, time.monotonic() + patience
-        gone = channel.count("gone", 1)
-        while channel.rank == 0 and gone < channel.world_size - len(agreement.absent) and time.monotonic() < deadline:
+        channel.vote("gone")
+        present = channel.world_size - len(agreement.absent)
+        while channel.rank == 0 and channel.turnout("gone") < present and time.monotonic() < deadline:
             time.sleep(_BUSY_POLL_SECONDS)
-            gone = channel.count("gone")

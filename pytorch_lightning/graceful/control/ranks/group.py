@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -15,14 +15,15 @@ from ...base.errors import FailedElsewhereError, RankFailedError
 from ...base.log import note_swallowed, swallowing
 from ...base.process import unblock
 from ...base.report import Deadline, describe
-from ...lightning.spawned import News
 from ..deadlines import Watchdog
 from ..peers import Point
 from ..run import Run
 from .agreement import END, Agreement, Ballot, Decision, Failure, SafePointIndex
+from .channel import Notice
 from .children import CHILDREN
 from .coordinator import Coordinator
 from .mailbox import Mailbox
+from .news import News
 
 T = TypeVar("T")
 
@@ -61,20 +62,18 @@ class Group:
 
     def launch(self, work: Callable[[], T]) -> T:
         # Stays shielded until `connect`: a rank that left before could not tell the others.
-        launcher = self._run.trainer.strategy.launcher
-        if self._news is not None:
-            # After the call it only hands its results over, and torch sends it SIGTERM if another rank has died.
-            self._run.listener.ignores_afterwards = True
-            unblock(self._run.listener.signals)
-        elif launcher is not None:
-            return cast(T, launcher.launch(work, trainer=self._run.trainer))
+        if self._news is None:
+            return self._run.host.launch(work)
+        # After the call it only hands its results over, and torch sends it SIGTERM if another rank has died.
+        self._run.listener.ignore_afterwards()
+        unblock(self._run.listener.signals)
         return work()
 
     def connect(self) -> None:
         self._coordinator.connect()
         self.label = f"[rank {self._agreement.channel.rank}] "
         if self._news is not None:
-            self._news.has_joined = True
+            self._news.note_joined()
         self._request.begin_starting()
 
     # Working together
@@ -91,10 +90,10 @@ class Group:
         return result
 
     def _first_failure(self, own_reason: str | None) -> FailedElsewhereError | None:
-        host, trainer = self._run.host, self._run.trainer
-        rank = host.minimum(trainer.world_size if own_reason is None else trainer.global_rank)
+        host = self._run.host
+        rank = host.minimum(host.world_size if own_reason is None else host.rank)
         self.raise_if_abandoned()  # an aborted reduction returns anything
-        if rank == trainer.world_size:
+        if rank == host.world_size:
             return None
         return FailedElsewhereError(rank, str(host.broadcast(own_reason, rank)))
 
@@ -123,12 +122,10 @@ class Group:
         """A rank counts every safe point, since a request may have reached only the others so far."""
         agreement, last = self._agreement, self._agreement.position
         if point is Point.TRAINING:
-            agreement.position = SafePointIndex(last.point + 1)
+            agreement.move_to(SafePointIndex(last.point + 1))
         else:
-            agreement.position = SafePointIndex(
-                last.point, last.batch + 1 if point is Point.EVALUATED_BATCH else math.inf
-            )
-        self._coordinator.progress_at_position = self._run.progress
+            agreement.move_to(last._replace(batch=last.batch + 1 if point is Point.EVALUATED_BATCH else math.inf))
+        self._coordinator.note_position()
         if self._request.is_made or self._coordinator.verdict is not None:
             agreement.stop.call()
         if agreement.stop.try_to_pass(agreement.position, seconds_to_step):
@@ -136,7 +133,7 @@ class Group:
         return self._await_stop().is_before(agreement.position)
 
     def is_stop_due_at_the_end(self) -> bool:
-        self._agreement.position = END
+        self._agreement.move_to(END)
         self._agreement.stop.try_to_pass(END)
         self._agreement.stop.call()
         return self._await_stop().signal is not None
@@ -156,26 +153,24 @@ class Group:
 
     def agree_on_should_stop(self) -> None:
         """Before each place at which the loops read it. A rank that has set it goes on until all can follow."""
-        trainer, agreement, ballot = self._run.trainer, self._agreement, self._agreement.should_stop
+        host, agreement, ballot = self._run.host, self._agreement, self._agreement.should_stop
         self._readings += 1
-        self._has_agreed = self._has_agreed and trainer.should_stop
-        if trainer.should_stop and not self._has_agreed:
-            ballot.call()
-            agreement.own_should_stop = ballot
+        self._has_agreed = self._has_agreed and host.should_stop
+        if host.should_stop and not self._has_agreed:
+            agreement.ask_for_should_stop()
         if not ballot.try_to_pass(SafePointIndex(self._readings)):
-            trainer.should_stop = self._has_agreed = self._await(ballot).is_before(SafePointIndex(self._readings))
-            if self._has_agreed:  # the user's code may take it back, and set it again later
-                following = Ballot(f"should_stop after {self._readings}")
-                following.try_to_pass(SafePointIndex(self._readings))
-                agreement.should_stop = following
+            host.should_stop = self._has_agreed = self._await(ballot).is_before(SafePointIndex(self._readings))
+            if self._has_agreed:
+                agreement.renew_should_stop(self._readings)
 
     # Failing
 
     def have_all_lost_their_batch(self, error: Exception) -> bool:
-        return self._await_verdict(Failure(self._agreement.channel.rank, f"lost batch: {error!r}")).is_on_all_ranks
+        own = Failure(self._agreement.channel.rank, f"it has lost its batch: {error!r}", has_lost_batch=True)
+        return self._await_verdict(own).is_on_all_ranks
 
     def _await_verdict(self, own: Failure) -> Failure:
-        self._agreement.own_failure = self._agreement.own_failure or own
+        self._agreement.report_failure(own)
         self._coordinator.wait_until(bool)
         assert self._coordinator.verdict is not None
         return self._coordinator.verdict
@@ -185,7 +180,7 @@ class Group:
             raise self._error_for(self._coordinator.verdict)
 
     def _error_for(self, verdict: Failure) -> BaseException:
-        is_stop = (verdict.is_stop or verdict.reason.startswith("lost batch")) and self._request.is_made
+        is_stop = (verdict.is_stop or verdict.has_lost_batch) and self._request.is_made
         if is_stop or verdict.deadline is not None:
             return self._request.take_exception()
         return RankFailedError(verdict.rank, verdict.reason)
@@ -199,7 +194,8 @@ class Group:
         is_stop = error is self._request.raised or isinstance(error, KeyboardInterrupt)
         # gloo reports a lost peer as a bare RuntimeError.
         may_be_symptom = type(error) is RuntimeError or isinstance(error, dist.DistError)
-        verdict = self._await_verdict(Failure(rank, reason, is_stop, may_be_symptom))
+        own = Failure(rank, reason, type(error).__qualname__, is_stop=is_stop, may_be_symptom=may_be_symptom)
+        verdict = self._await_verdict(own)
         if is_stop or verdict.is_on_all_ranks or isinstance(error, RankFailedError):
             return error
         if may_be_symptom and (verdict.deadline or (verdict.rank != rank and verdict.reason != reason)):
@@ -210,7 +206,7 @@ class Group:
 
     def release(self) -> None:
         agreement = self._coordinator.agreement
-        if agreement and "overdue" in agreement.channel.notices and threading.get_ident() == self._request.thread:
+        if agreement and agreement.channel.has(Notice.OVERDUE) and threading.get_ident() == self._request.thread:
             self._coordinator.wait_until(bool)  # the step has failed because of the verdict, which the report needs
         self._coordinator.release_all()
 

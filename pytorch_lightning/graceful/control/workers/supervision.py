@@ -170,7 +170,9 @@ class WorkerSupervisor:
 
     def stacks(self) -> str:
         text = ""
-        for pool in list(self._loaders) if self._stacks else ():
+        if not self._stacks:
+            return text
+        for pool in list(self._loaders):
             for number, process in enumerate(torch_workers.processes_of(pool)):
                 with suppress(OSError):
                     if process.pid and process in self._started and process.is_alive():

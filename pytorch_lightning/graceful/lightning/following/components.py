@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypedDict, cast
 
-from ...control.run import Run
 from ...state import generators
 from ...state.component import Component, Frozen, Place, SaveRequest
 from ...state.objects.restoring import Changes
@@ -17,6 +16,7 @@ from ..internals.host import Host
 from ..internals.logged_values import LoggedValues
 from ..internals.loops import Counters, Validation
 from ..internals.scopes import model_roots, model_scope
+from ..run import Run
 from .data import Data
 from .gradients import GradientOrder, Gradients
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import TypedDict, TypeVar, cast
 
 from ...base.shadowing import shadowed
-from ...control.run import Run
 from ...state.component import Component, Frozen, Place, SaveRequest
 from ...state.data import approximation
 from ...state.data.loaders import FollowedLoader, LoaderState
@@ -17,6 +16,7 @@ from ...state.objects.restoring import Changes
 from ...state.objects.tracker import ObjectTracker, global_entries
 from ..internals.loaders import STAGES, FetchPosition, Loaders, Stage
 from ..internals.scopes import data_scope
+from ..run import Run
 
 T = TypeVar("T")
 

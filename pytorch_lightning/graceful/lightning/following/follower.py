@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch
 
-from ...control.run import Run
 from ...state import stored
 from ...state.component import Place, SaveRequest, noting_errors
 from ...state.data.passes import kind_of
@@ -14,6 +13,7 @@ from ...state.generators import undisturbed
 from ...state.objects.attribute_values import MAX_ATTRIBUTE_BYTES
 from ...state.snapshot import Bookmark, Snapshot
 from ..internals.loaders import loader_states_in
+from ..run import Run
 from .components import Components
 
 _ORDINARY_BYTES = 950_000

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from ...base.report import NamedStep
@@ -33,6 +33,10 @@ class Hooks:
         with self._as_each_gets("on_train_end", lambda: owed and owed.popleft()):
             yield
         owed.clear()
+
+    def counting_actions(self, count: Callable[[], object]) -> AbstractContextManager[None]:
+        """A profiler hears of the end of every hook and every fetch."""
+        return _watching(self._host.profiler, "stop", lambda *action: count())
 
     @contextmanager
     def closing(self) -> Iterator[None]:

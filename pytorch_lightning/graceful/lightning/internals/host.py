@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
 import torch
 
-from ...base.report import NamedStep
+from ...base.report import NamedStep, Report, store_report
+from ...storage.report_file import write_report
 from .loops import Loops
 from .namespace import Namespace
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
 T = TypeVar("T")
+_DEFAULT_COLLECTIVE_SECONDS = 1800.0
 
 
 def callbacks_in(trainer: "Trainer") -> list["Callback"]:
@@ -32,6 +34,33 @@ class Host:
         self.tuner_exit: type[Exception] = self.pl.utilities.exceptions._TunerExitException
         self.loops = Loops(trainer)
         self.has_entered_loops = self.is_torn_down = False
+        self.log_name = f"{lightning.name}.graceful"
+        self.is_time_up = False
+        """Whether a Timer has asked for a stop. It broadcasts that, so all ranks have the same answer."""
+
+    @property
+    def call_name(self) -> str:
+        return self.trainer.state.fn.value if self.trainer.state.fn else ""
+
+    @property
+    def epoch(self) -> int:
+        return self.trainer.current_epoch
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def is_training(self) -> bool:
+        return self.trainer.training
+
+    @property
+    def should_stop(self) -> bool:
+        return self.trainer.should_stop
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self.trainer.should_stop = value
 
     @property
     def callbacks(self) -> list["Callback"]:
@@ -60,9 +89,14 @@ class Host:
     def timers(self) -> list["Timer"]:
         return self.callbacks_of(self.pl.callbacks.Timer)
 
-    @property
-    def is_time_up(self) -> bool:
-        return any((left := timer.time_remaining()) is not None and left <= 0 for timer in self.timers)
+    def check_time(self, check: Callable[[], object]) -> None:
+        """Runs a Timer's check, whose answer shows only in ``should_stop``."""
+        was_set, self.should_stop = self.should_stop, False
+        try:
+            check()
+            self.is_time_up = self.is_time_up or bool(self.should_stop)
+        finally:
+            self.should_stop = was_set or self.should_stop
 
     @property
     def saves_pruning_as_permanent(self) -> bool:
@@ -127,6 +161,28 @@ class Host:
     # How it is launched
 
     @property
+    def rank(self) -> int:
+        return self.trainer.global_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.trainer.world_size
+
+    @property
+    def local_ranks(self) -> range:
+        first = self.trainer.node_rank * self.trainer.num_devices
+        return range(first, first + self.trainer.num_devices)
+
+    @property
+    def collective_timeout(self) -> float:
+        timeout = getattr(self.trainer.strategy, "_timeout", None)
+        return _DEFAULT_COLLECTIVE_SECONDS if timeout is None else float(timeout.total_seconds())
+
+    def launch(self, work: Callable[[], T]) -> T:
+        launcher = self.trainer.strategy.launcher
+        return work() if launcher is None else cast(T, launcher.launch(work, trainer=self.trainer))
+
+    @property
     def is_single_process(self) -> bool:
         return self.trainer.strategy.launcher is None and self.trainer.world_size == 1
 
@@ -169,6 +225,24 @@ class Host:
     def set_received_sigterm(self, value: bool) -> None:
         self.trainer._signal_connector.received_sigterm = value
 
+    def note_entered_loops(self) -> None:
+        self.has_entered_loops = True
+
+    def note_torn_down(self) -> None:
+        self.is_torn_down = True
+
+    def clear_stage(self) -> None:
+        self.trainer.state.stage = None
+
+    def store_report(self, report: Report) -> None:
+        store_report(self.trainer, report)
+
+    def write_report(self, report: Report) -> None:
+        # Not `trainer.log_dir`, which is a collective and falls back on the working directory.
+        logger = self.trainer.logger
+        if logger is not None and (directory := logger.log_dir or logger.save_dir) and self.trainer.is_global_zero:
+            write_report(str(directory), report)
+
     def let_tuner_exit(self, work: Callable[[], T]) -> T | None:
         """The Tuner leaves ``fit`` by an exception once it has its answer. That is a normal end."""
         try:
@@ -178,7 +252,7 @@ class Host:
         self.pl.trainer.call._call_teardown_hook(self.trainer)
         self.trainer._teardown()
         self.set_status("finished")
-        self.trainer.state.stage = None
+        self.clear_stage()
         return None
 
     def teardown_steps(self) -> Iterator[NamedStep]:

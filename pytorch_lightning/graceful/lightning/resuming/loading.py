@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from ...base.console import announce, warn
 from ...base.log import swallowing
-from ...control.run import Run
 from ...state import stored
 from ...storage import identity as identities
 from ...storage.header import KEY, Header, Identity, header_in, is_ordinary
@@ -15,6 +14,7 @@ from ...storage.records import StateDirectory
 from ..following.follower import Follower
 from ..internals.checkpointing import TrainerFiles
 from ..internals.loggers.continuing import continue_logs, relocate_logs
+from ..run import Run
 from ..saving.private_state import PrivateState, read_private_state
 from .resume import Resume
 

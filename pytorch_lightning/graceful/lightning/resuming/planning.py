@@ -10,7 +10,6 @@ from ...base.hydra import current_hydra_job
 from ...base.log import note_swallowed, swallowing
 from ...base.report import last_report
 from ...base.settings import SettingError
-from ...control.run import Run
 from ...storage import slurm
 from ...storage.choice import Chooser
 from ...storage.header import Identity
@@ -20,6 +19,7 @@ from ...storage.matching import Query, Request
 from ...storage.plan import CannotResume, FitKind, ResumePlan
 from ...storage.records import StateDirectory
 from ..internals.checkpointing import TrainerFiles
+from ..run import Run
 from .introduction import is_rehearsal
 
 

@@ -11,7 +11,6 @@ from typing import cast
 
 import torch
 
-from ...control.run import Run
 from ...state.data import approximation
 from ...state.snapshot import Snapshot
 from ...storage.header import Header
@@ -19,6 +18,7 @@ from ..following.components import LoopsState
 from ..following.data import DataState
 from ..following.follower import Follower
 from ..internals.reentry import Reentry
+from ..run import Run
 from .owed_hooks import OwedHooks, silenced
 
 

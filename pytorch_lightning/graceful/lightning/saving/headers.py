@@ -5,11 +5,11 @@ import time
 import uuid
 from collections.abc import Callable
 
-from ...control.run import Run
 from ...storage import slurm
 from ...storage.header import Header, Identity, Occasion
 from ...storage.plan import FitKind, ResumePlan
 from ..internals.checkpointing import TrainerFiles
+from ..run import Run
 from .progress import FitProgress
 
 # Above all that an earlier life may have saved after the file that this one goes on from.

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from ...base.hydra import current_hydra_job
 from ...base.log import debug, swallowing
-from ...control.run import Run
 from ...storage import finished, markers
 from ...storage.catalog import progress
 from ...storage.header import Header
@@ -19,6 +18,7 @@ from ...storage.retention import Retention
 from ..internals.checkpointing import TrainerFiles
 from ..internals.loggers.continuing import begin_logs, end_logs, log_roots, rewind_logs
 from ..resuming.identity import command_line
+from ..run import Run
 
 
 class RunJournal:

@@ -2,7 +2,7 @@
 
 import math
 
-from ...control.run import Run
+from ..run import Run
 
 
 class FitProgress:

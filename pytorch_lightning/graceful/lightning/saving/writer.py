@@ -6,7 +6,6 @@ from functools import partial
 from typing import TypedDict, cast
 
 from ...base.log import swallowing
-from ...control.run import Run
 from ...state.component import SaveRequest
 from ...state.generators import undisturbed
 from ...state.stored import RankState
@@ -17,6 +16,7 @@ from ...storage.log_position import public_positions
 from ..following.follower import Follower
 from ..internals.checkpointing import TrainerFiles
 from ..internals.loggers.continuing import log_positions
+from ..run import Run
 from . import private_state, weights
 from .headers import Headers
 from .journal import RunJournal

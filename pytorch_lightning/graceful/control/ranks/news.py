@@ -1,0 +1,28 @@
+"""What passes between a launcher and the ranks that it has spawned or forked."""
+
+import ctypes
+import multiprocessing
+from collections.abc import Iterable
+
+
+class News:
+    """Signals go to the ranks, and word of frozen ranks to the launcher. ``has_joined`` is each rank's own."""
+
+    def __init__(self, ranks: int) -> None:
+        self._request = multiprocessing.RawArray(ctypes.c_int, 2)
+        self.frozen = multiprocessing.RawArray(ctypes.c_bool, ranks)
+        self.has_joined = False
+
+    def tell(self, signum: int, presses: int) -> None:
+        self._request[1], self._request[0] = presses, signum
+
+    def heard(self) -> tuple[int, int]:
+        return self._request[0], self._request[1]
+
+    def note_joined(self) -> None:
+        self.has_joined = True
+
+    def note_frozen(self, is_frozen: Iterable[bool]) -> None:
+        """Takes a value for each rank on this node."""
+        for number, value in enumerate(is_frozen):
+            self.frozen[number] = value

@@ -10,6 +10,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ from lightning_graceful.storage.peek import peek
 from lightning_graceful.storage.sharded import replacing_directory
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from support.jobs import Fork, free_port, python, signal_self, wait_for
 from support.training import At, Model, loader, make_trainer, raiser, weights
@@ -326,6 +328,26 @@ def test_a_store_that_does_not_rename_onto_an_existing_file(refusal):
     for saved in range(2):
         save({"life": saved}, "store://runs/a.ckpt")
         assert torch.load("runs/a.ckpt") == {"life": saved} and os.listdir("runs") == ["a.ckpt"]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_async_checkpoint_io_removes_the_old_file_only_once_the_new_one_is_written(fails):
+    class Held(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            assert may_write.wait(30)
+            if fails:
+                raise OSError("the disk is full")
+            super().save_checkpoint(*args, **kwargs)
+
+    save({}, "old.ckpt")
+    may_write, plugin = threading.Event(), AsyncCheckpointIO(Held())
+    plugin.save_checkpoint({}, os.path.abspath("new.ckpt"))
+    plugin.remove_checkpoint("old.ckpt")
+    assert os.listdir() == ["old.ckpt"]
+    may_write.set()
+    with pytest.raises(OSError, match="full") if fails else nullcontext():
+        plugin.teardown()
+    assert os.listdir() == ["old.ckpt" if fails else "new.ckpt"]
 
 
 def test_s3():

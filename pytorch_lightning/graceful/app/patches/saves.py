@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...base.settings import SettingError, is_enabled
-from ...lightning.internals import seams
+from ...lightning.internals import async_io, seams
 from ...storage.sharded import replacing_directory
 from ...storage.streaming import save_checkpoint
 from ..patch import Patch
 
 if TYPE_CHECKING:
+    from pytorch_lightning.plugins.io import AsyncCheckpointIO
     from pytorch_lightning.strategies import Strategy
 
 # With these, DeepSpeed may go on writing after the save has returned.
@@ -46,4 +48,19 @@ def _save_directory(stock: Callable[..., None]) -> Callable[..., None]:
     return save
 
 
-PATCHES = (Patch(seams.WRITE_FILE, _save_file), *(Patch(seam, _save_directory) for seam in seams.WRITE_DIRECTORY))
+def _remove_in_order(stock: Callable[..., None]) -> Callable[..., None]:
+    def remove(self: "AsyncCheckpointIO", *args: object, **kwargs: object) -> None:
+        if _is_on():
+            async_io.remove_after_writes(self, partial(stock, self, *args, **kwargs))
+        else:
+            stock(self, *args, **kwargs)
+
+    return remove
+
+
+PATCHES = (
+    Patch(seams.WRITE_FILE, _save_file),
+    Patch(async_io.ASYNC_SAVE),
+    Patch(async_io.ASYNC_REMOVE, _remove_in_order),
+    *(Patch(seam, _save_directory) for seam in seams.WRITE_DIRECTORY),
+)

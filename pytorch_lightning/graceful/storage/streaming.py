@@ -1,12 +1,13 @@
 """Streams a checkpoint into a whole file, without a copy of it in memory."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import IO, cast
 
 import torch
 
+from ..base.torch_internals.archives import Archive
 from .files import fill_whole
 from .local_files import Sink
 
@@ -14,13 +15,17 @@ _PIECE_BYTES = 2**23
 
 
 def save_checkpoint(checkpoint: Mapping[str, object], filepath: object) -> None:
-    fill_whole(filepath, partial(_stream, checkpoint))
+    fill_whole(filepath, partial(_stream, partial(torch.save, checkpoint)))
 
 
-def _stream(checkpoint: Mapping[str, object], file: Sink) -> None:
+def save_archive(archive: Archive, filepath: object) -> None:
+    fill_whole(filepath, partial(_stream, archive.write))
+
+
+def _stream(save: Callable[[IO[bytes]], object], file: Sink) -> None:
     outlet, handled = _Outlet(file), sys.exc_info()[1]
     try:
-        torch.save(checkpoint, cast("IO[bytes]", outlet))
+        save(cast("IO[bytes]", outlet))
     except RuntimeError as error:
         # After a failed or interrupted write, torch tries to finish the archive, and raises about that.
         cause = error.__context__

@@ -30,6 +30,10 @@ class Keeper(Protocol):
     def awaits_step(self) -> bool:
         """Whether manual optimization has gradients that cannot be saved. The same on all ranks, and soon over."""
 
+    @property
+    def awaits_end_of_validation(self) -> bool:
+        """Whether the running validation cannot be taken back, as when a hook has swapped the weights for it."""
+
     def saving_steps(self, error: BaseException) -> Iterable[NamedStep]: ...
 
 
@@ -112,8 +116,15 @@ class SafePoints:
             return self.keeper is None or not self.keeper.will_save or self.keeper.can_stop_within_accumulation
         return False
 
+    def stop_if_savable(self) -> None:
+        """For a run that waits for a batch, or has lost one."""
+        with swallowing("tell whether the stop has to wait for the validation's end"):
+            if self.keeper is not None and self.keeper.will_save and self.keeper.awaits_end_of_validation:
+                return
+        self.stop()
+
     def _stop_unless_put_off(self) -> None:
         with swallowing("tell whether the stop has to wait for a step"):
             if self.keeper is not None and self.keeper.will_save and self.keeper.awaits_step:
                 return
-        self.stop()
+        self.stop_if_savable()

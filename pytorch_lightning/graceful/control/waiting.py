@@ -34,7 +34,9 @@ class Waiting:
             return
         if points.are_open and isinstance(points.peers, Alone):
             if not (host.is_training and host.loops.is_accumulating) or seconds >= self._batch_seconds:
-                points.stop()
+                points.stop_if_savable()
+            if is_hopeless:
+                raise request.take_exception()
         elif is_hopeless or (seconds >= _OWN_FETCH_SECONDS and host.does_step_fetch):
             raise request.take_exception()
 
@@ -56,5 +58,5 @@ class Waiting:
         if request.is_made:
             request.note_cause(error)
             if points.peers.have_all_lost_their_batch(error):
-                points.stop()
+                points.stop_if_savable()
             raise request.take_exception()

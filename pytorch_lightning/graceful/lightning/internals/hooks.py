@@ -1,5 +1,6 @@
 """Calls a hook on one receiver at a time, which Lightning cannot do, and remembers who is still owed one."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -7,6 +8,7 @@ from functools import partial
 
 from ...base.report import NamedStep
 from ...base.shadowing import shadowed
+from ..saving.exports import keeping_replaced_files
 from .host import Host
 
 
@@ -15,6 +17,7 @@ class Hooks:
         self._host = host
         self._trainer = host.trainer
         self._owed_train_end: deque[object] = deque()
+        self._began = time.time()
         self._closed: set[int] = set()
 
     # A normal run. Lightning makes the calls, and we see how far it gets.
@@ -74,7 +77,12 @@ class Hooks:
         if self._trainer.state.fn == "fit":
             self._trainer.training = True  # it may have been validating
         while self._owed_train_end:
-            yield self._step(self._owed_train_end.popleft(), "on_train_end")
+            name, step = self._step(self._owed_train_end.popleft(), "on_train_end")
+            yield name, partial(self._keeping_exports, step)
+
+    def _keeping_exports(self, step: Callable[[], object]) -> None:
+        with keeping_replaced_files(self._began):
+            step()
 
     def closing_steps(self) -> Iterator[NamedStep]:
         for owner, name in self._closers():

@@ -47,10 +47,11 @@ class StopSaver:
 
     @property
     def awaits_step(self) -> bool:
-        return self._follower.parts.gradients.awaits_step or self._must_finish_validation()
+        return self._follower.parts.gradients.awaits_step
 
-    def _must_finish_validation(self) -> bool:
-        """As when a hook has swapped the weights for it. Ranks vote once, since their validations may be uneven."""
+    @property
+    def awaits_end_of_validation(self) -> bool:
+        """Ranks vote once, since their validations may be uneven."""
         if not self._trainer.validating:
             return False
         if self._trainer.world_size == 1:

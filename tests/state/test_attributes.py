@@ -285,9 +285,9 @@ def test_the_walk_calls_no_code_of_the_users():
 
 
 def test_an_error_in_our_bookkeeping_only_costs_exactness():
-    from lightning_graceful.state.objects import tracker as belongings
+    from lightning_graceful.state.objects import tracker
 
-    belongings.walk = lambda *args: 1 / 0
+    tracker.walk = lambda *args: 1 / 0
     model, warnings, _ = resumed_model(Model)
     assert model.trainer.global_step == 8 and "ZeroDivisionError" in warnings[0]
 

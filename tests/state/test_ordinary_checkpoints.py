@@ -176,11 +176,11 @@ def test_one_from_the_middle_of_a_step_goes_on_with_the_right_batch(by, hook):
     assert indices(resumed) == indices(whole)[6:] and len(resumed.warnings) == 1
 
 
-@pytest.mark.parametrize("why", ["another seed_everything", "exact_resume is off", "counters were changed", "a limit"])
+@pytest.mark.parametrize("why", ["exact_resume is off", "counters were changed", "a limit"])
 def test_when_it_is_left_to_lightning(why):
     def resume():
         configure(exact_resume="off" not in why)
-        return Recipe(options={"max_steps": 11, "max_epochs": 9}).run(int("seed" in why), "copy.ckpt")
+        return Recipe(options={"max_steps": 11, "max_epochs": 9}).run(0, "copy.ckpt")
 
     Recipe(options={"max_steps": 6 if "limit" in why else 4}).run()
     (path,) = Path("saved").iterdir()

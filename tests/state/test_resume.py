@@ -343,7 +343,7 @@ class Changing(Stream):
         (noisy(32), noisy(8), "dataset length was 32 and is now 8", 4),
         (noisy(32), lambda: [noisy(8)(), noisy(8)()], "number of train loaders was 1 and is now 2", 16),
         (lambda: loader(batch_size=2, sampler=LazySampler()), None, "another order", 8),
-        (lambda: DataLoader(Changing(32), 4), None, "other batches", 16),
+        (lambda: DataLoader(Changing(32), 4), None, "none is skipped", 32),
     ],
     ids=["workers", "batch size", "longer", "shorter", "loaders", "lazy sampler", "changed stream"],
 )

@@ -97,7 +97,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_that_is_not_restored_is_named(name):
     (warning,) = warnings_of(Recipe(model=partial(Acting, *CHANGES[name])))
-    assert name.split(" in ")[0].split(" as ")[0] in warning and Phase.EARLY.value == 1
+    assert name.split(" in ")[0].split(" as ")[0] in warning
 
 
 def test_a_helpers_count_is_named_although_the_first_step_makes_it_again():

@@ -56,7 +56,7 @@ def test_a_generator_is_made_again_with_its_spare_gaussian(generator, draw):
 def test_an_accelerators_generator_is_saved():
     """There may be no GPU, so its generator is played by one on the CPU."""
     stand_in, device = torch.Generator(), torch.device("cuda", 1)
-    torch.cuda.get_rng_state = {device: stand_in.get_state()}.get
+    torch.cuda.get_rng_state = lambda where: where == device and stand_in.get_state()
     torch.cuda.set_rng_state = lambda state, where: where == device and stand_in.set_state(state)
     states, drawn = generators.global_states(device), torch.rand(3, generator=stand_in)
     assert generators.set_global_states(states, device) == []

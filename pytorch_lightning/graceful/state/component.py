@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol, runtime_checkable
+
+from ..base.log import note_swallowed
 
 Place = Literal["epoch", "loaders", "batch", "batch end", "validation", "validation end", "epoch end"]
 """What comes next: an epoch, the start of its loaders, a batch, or the validation that may follow a batch. The three
@@ -24,7 +26,7 @@ class SaveRequest:
     saver: str | None = None
     """The ``state_key`` of the ``ModelCheckpoint`` that saves."""
     limit: float = 0
-    """In bytes, for one attribute."""
+    """In bytes, for one attribute or one loader's own state."""
     loader_states: Mapping[int, object] = field(default_factory=dict)
     """What the stateful loaders have just told Lightning, by their ids, so that they need not be asked again."""
     has_loader_states: bool = False
@@ -35,6 +37,13 @@ class SaveRequest:
 
 
 Frozen = Callable[[SaveRequest], object]
+
+
+@runtime_checkable
+class Perishable(Protocol):
+    """A frozen state that has not copied all that it needs."""
+
+    def is_intact(self) -> bool: ...
 
 
 class Component(ABC):
@@ -51,6 +60,17 @@ class Component(ABC):
         Neither disturbs the run. The state in the end is a plain value.
         """
 
+    def state_dict(self, place: Place, saving: SaveRequest) -> object:
+        """The state as it is now."""
+        return self.freeze(place)(saving)
+
+    def public_state(self, state: object) -> object | None:
+        """What of a state may go into an ordinary checkpoint, which people publish, and what a branch gets.
+
+        That is counters, generators, digests and single numbers. None leaves the component out.
+        """
+        return None
+
     @abstractmethod
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         """Each note is a reason why the resume is not exact."""
@@ -58,8 +78,9 @@ class Component(ABC):
 
 @contextmanager
 def noting_errors(what: str, notes: list[str]) -> Iterator[None]:
-    """An error in our bookkeeping never fails a run."""
+    """An error in our bookkeeping never fails a run. The note leaves out its message, which may quote data."""
     try:
         yield
     except Exception as error:
-        notes.append(f"{what} ({type(error).__name__}: {error})")
+        note_swallowed(error, f"keep the books: {what}")
+        notes.append(f"{what} ({type(error).__name__})")

@@ -6,16 +6,18 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Literal, cast
+from typing import cast
 
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from .changes import PARTIAL, Change, Changes, Detail, Kind
 from .component import Place
 from .data.loaders import LoaderState, Shape
-from .data.passes import NEW_POOL, PassState, PoolState
-from .objects.restoring import Changes, Entry
+from .data.passes import NEW_POOL, OwnState, PassState, PoolState
+from .format2 import stored_value
+from .generators import GeneratorState
 from .snapshot import Snapshot
 from .values import Unstorable, dumps, tensor_bytes
 
@@ -30,9 +32,11 @@ def read(entry: Mapping[str, object], rank: int) -> tuple[Snapshot, int]:
     saved = ranks[rank % len(ranks)]
     model, metrics, data = (cast("Fields", saved[name]) for name in ("model", "metrics", "data"))
     generators = _generators(saved["random"])
-    attributes = {path: each for path, each in generators.items() if each[0] != "global"}
+    attributes = {path: each for path, each in generators.items() if each.kind is not Kind.GLOBAL}
     for name, fields in cast("dict[str, Fields]", metrics["torchmetrics"]).items():
-        attributes |= {("model", *name.split("."), key): ("value", dumps(each)) for key, each in fields.items()}
+        attributes |= {
+            ("model", *name.split("."), key): stored_value(dumps(each), Detail.FULL) for key, each in fields.items()
+        }
     parts: Fields = {
         "loops": {
             name: saved[name] for name in ("should_stop", "global_seed", "accumulate_grad_batches", "validation")
@@ -40,21 +44,24 @@ def read(entry: Mapping[str, object], rank: int) -> tuple[Snapshot, int]:
         "checkpoint callbacks": saved["checkpointers"],
         "data": _data(data),
         "modes": {name: model[name] for name in ("training", "requires_grad")},
-        "attributes": {"changes": attributes, "is_complete": False},
+        "attributes": {"changes": attributes, "starts": {}, "generator_starts": None, "device": None, "sampled": []},
         "gradients": model["gradients"],
         "gradient order": model["gradient_order"],
         "logged values": {"connector": metrics["connector"], "training": saved["logged"]},
-        "random generators": {path[1]: each[1] for path, each in generators.items() if each[0] == "global"},
+        "random generators": {
+            "states": {path[1]: each.state for path, each in generators.items() if each.kind is Kind.GLOBAL},
+            "starts": None,
+        },
     }
     return Snapshot(cast("Place", saved["place"]), parts, cast("list[str]", saved["notes"])), len(ranks)
 
 
 def _data(data: Fields) -> Fields:
     position = {name: data[name] for name in ("used", "fetched", "started_over")} if "used" in data else None
-    state: Fields = {"position": position, "epoch_length": None, "is_complete": False}
+    state: Fields = {"position": position, "epoch_length": None}
     for name, reloaded in zip(("train", "validation"), cast("list[float]", data["reloaded"]), strict=True):
         loaders = [_loader(each) for each in cast("list[Fields]", data[name])]
-        build = {"epoch": int(max(reloaded, 0)), "belongings": {}} if loaders else None
+        build = {"epoch": int(max(reloaded, 0)), "changes": {}} if loaders else None
         state[name] = {"loaders": loaders, "build": build, "reloaded": reloaded}
     return state
 
@@ -63,7 +70,9 @@ def _loader(saved: Fields) -> LoaderState:
     return LoaderState(
         shape=cast("Shape", saved["shape"]),
         contents={},
-        belongings=_generators(saved["generators"]),
+        generator_starts=None,
+        sampled=[],
+        changes=_generators(saved["generators"]),
         in_use=[],
         current=_pass(cast("Fields", saved["pass"])) if "pass" in saved else None,
         served=cast("int", saved.get("served", 0)),
@@ -97,7 +106,7 @@ def _workers(saved: Fields) -> PoolState:
     )
 
 
-def _own_state(saved: Fields) -> bytes | Literal["in the file"] | None:
+def _own_state(saved: Fields) -> OwnState:
     with suppress(Unstorable):
         return dumps(saved["own_state"]) if "own_state" in saved else None
     return "in the file"
@@ -105,7 +114,7 @@ def _own_state(saved: Fields) -> bytes | Literal["in the file"] | None:
 
 def _generators(framed: object, data_root: str = "data") -> Changes:
     """Each has the sizes of its name and its state, a name such as ``data.sampler.generator:torch``, and the state."""
-    changes: Changes = {}
+    changes = dict(PARTIAL)  # that version saved few attributes
     rest = cast("bytes", framed)
     while rest:
         name_size, state_size = _FRAME.unpack_from(rest)
@@ -118,23 +127,23 @@ def _generators(framed: object, data_root: str = "data") -> Changes:
         where, _, kind = (data_root + name[4:] if name.startswith("data.") else name).partition(":")
         path = tuple(int(key) if key.isdigit() else key for key in where.split("."))
         if len(path) == 1:
-            changes["", name] = ("global", cast("tuple[str, object]", _generator(name, state)[1])[1])
+            changes["", name] = Change(Kind.GLOBAL, _generator(name, state)[1])
         elif state:
-            changes[path] = _generator(kind, state) if kind else ("number", int(state))
+            changes[path] = Change(Kind.GENERATOR, _generator(kind, state)) if kind else Change(Kind.NUMBER, int(state))
     return changes
 
 
-def _generator(kind: str, state: bytes) -> Entry:
+def _generator(kind: str, state: bytes) -> GeneratorState:
     if kind == "python":
         *words, gauss = struct.unpack("<625Id", state)
-        return "generator", (kind, (3, tuple(words), None if math.isnan(gauss) else gauss))
+        return (kind, (3, tuple(words), None if math.isnan(gauss) else gauss))
     if kind not in ("numpy", "Generator", "RandomState"):
-        return "generator", ("torch:cuda" if len(state) <= 16 else "torch:cpu", state)
+        return ("torch:cuda" if len(state) <= 16 else "torch:cpu", state)
     text, _, key = state.partition(b"\n")
     fields = json.loads(text)
     if key:
         fields["state"]["key"] = np.frombuffer(key, "<u4")
-    return "generator", (f"numpy:{fields['bit_generator']}" if kind == "Generator" else "RandomState", dumps(fields))
+    return (f"numpy:{fields['bit_generator']}" if kind == "Generator" else "RandomState", dumps(fields))
 
 
 def _decoded(value: object) -> object:

@@ -14,6 +14,7 @@ Generator = torch.Generator | random.Random | np.random.Generator | np.random.Ra
 GeneratorState = tuple[str, object]
 """The kind of generator, and its state."""
 Globals = dict[str, object]
+HOST_GENERATORS = ("torch", "python", "numpy")
 
 
 def is_generator(value: object) -> bool:
@@ -54,7 +55,8 @@ def make(kind: str) -> Generator:
 
 def set_state(generator: object, state: object) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(_as_tensor(state))
+        if generator.device.type == "cpu" or state_of(generator)[1] != state:
+            generator.set_state(_as_tensor(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = _as_fields(state)
     elif isinstance(generator, np.random.RandomState):
@@ -77,13 +79,19 @@ def global_states(device: torch.device | None = None) -> Globals:
 
 def set_global_states(states: Globals, device: torch.device | None = None) -> list[str]:
     """Returns the kinds of accelerator whose state has no use here."""
-    torch.set_rng_state(_as_tensor(states["torch"]))
-    random.setstate(cast("tuple[object, ...]", states["python"]))
-    np.random.set_state(_as_fields(states["numpy"]))
-    others = states.keys() - {"torch", "python", "numpy"}
+    if "torch" in states:
+        torch.set_rng_state(_as_tensor(states["torch"]))
+    if "python" in states:
+        random.setstate(cast("tuple[object, ...]", states["python"]))
+    if "numpy" in states:
+        np.random.set_state(_as_fields(states["numpy"]))
+    others = states.keys() - HOST_GENERATORS
     if device is not None and device.type in others:
-        getattr(torch, device.type).set_rng_state(_as_tensor(states[device.type]), device)
         others.remove(device.type)
+        accelerator = getattr(torch, device.type)
+        # Setting CUDA's state reseeds cuDNN's dropout, even if it is the same state.
+        if accelerator.get_rng_state(device).numpy().tobytes() != states[device.type]:
+            accelerator.set_rng_state(_as_tensor(states[device.type]), device)
     return sorted(others)
 
 

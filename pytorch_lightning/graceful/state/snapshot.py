@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from .component import Component, Frozen, Place, SaveRequest, noting_errors
+from .component import Component, Frozen, Perishable, Place, SaveRequest, noting_errors
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,14 @@ class Snapshot:
     """The reasons why resuming from it will not be exact."""
     saver: str | None = None
     """At the three ends: the ``state_key`` of the callback that saved. The receivers after it have yet to be called."""
+
+    def public(self, components: Mapping[str, Component]) -> "Snapshot":
+        states, notes = {}, list(self.notes)
+        for name in [name for name in components if name in self.parts]:
+            with noting_errors(f"the {name} could not be saved", notes):
+                if (state := components[name].public_state(self.parts[name])) is not None:
+                    states[name] = state
+        return Snapshot(self.place, states, notes, self.saver)
 
     def load(self, parts: Mapping[str, Component], notes: list[str]) -> None:
         for name, part in parts.items():
@@ -34,9 +42,14 @@ class Bookmark:
             with noting_errors(f"the {name} could not be saved", self._notes):
                 self._frozen[name] = parts[name].freeze(place)
 
+    def is_intact(self) -> bool:
+        frozen: list[object] = list(self._frozen.values())
+        return all(each.is_intact() for each in frozen if isinstance(each, Perishable))
+
     def snapshot(self, saving: SaveRequest) -> Snapshot:
         states = {}
         for name, part in self._parts.items():
             with noting_errors(f"the {name} could not be saved", saving.notes):
-                states[name] = (self._frozen.get(name) or part.freeze(self.place))(saving)
+                frozen = self._frozen.get(name)
+                states[name] = part.state_dict(self.place, saving) if frozen is None else frozen(saving)
         return Snapshot(self.place, states, self._notes + saving.notes, saving.saver)

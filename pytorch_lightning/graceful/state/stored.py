@@ -2,13 +2,15 @@
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypedDict, cast
 
 import numpy as np
 import torch
 
+from ..base.log import note_swallowed
 from ..storage.header import FORMAT, KEY
-from . import format1
+from . import format1, format2
 from .component import Place
 from .snapshot import Snapshot
 from .values import dumps, loads
@@ -55,8 +57,12 @@ def unpack(checkpoint: Mapping[str, object], rank: int) -> tuple[Snapshot, int]:
         if entry["format"] == 1:
             return format1.read(entry, rank)
         ranks = cast("list[Packed]", entry["ranks"])
-        return _unpacked(ranks[rank % len(ranks)]), len(ranks)
+        snapshot = _unpacked(ranks[rank % len(ranks)])
+        if entry["format"] == 2:
+            snapshot = replace(snapshot, parts=format2.upgrade(snapshot.parts))
+        return snapshot, len(ranks)
     except Exception as error:
+        note_swallowed(error, "read the state in a checkpoint")
         raise UnusableState(f"its '{KEY}' entry is damaged (it does not match its checksum)") from error
 
 

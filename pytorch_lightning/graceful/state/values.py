@@ -10,21 +10,36 @@ import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import partial, reduce
-from typing import TYPE_CHECKING, TypeGuard, cast
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard, cast
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
+
+from ..base.log import note_swallowed
+from .changes import STORED_TYPES
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 CONTAINERS = frozenset((list, tuple, set, frozenset, dict, OrderedDict, defaultdict, Counter, deque))
+_NUMPY_TYPES = (torch.float32, torch.int64, torch.float64, torch.float16, torch.int32, torch.uint8, torch.bool)
+_STORED_NAMES = {kind: name for name, kind in STORED_TYPES.items()}
+_LONG_LIST = 1024
 
 
 class Unstorable(Exception):
     """Says why, in words that can follow the name of the value."""
+
+
+class DeviceMove(NamedTuple):
+    source: str | None
+    """The kind of device whose tensors move, or None for all."""
+    target: torch.device
 
 
 def dumps(value: object, limit: float = math.inf) -> bytes:
@@ -33,22 +48,25 @@ def dumps(value: object, limit: float = math.inf) -> bytes:
     pickler.file = file
     pickler.fast = True  # no memo, which would keep a copy of every tensor alive
     try:
-        pickler.dump(value)
+        pickler.dump(_Stacked(value) if is_list_of_numbers(value) else value)
     except Unstorable:
         raise
     except Exception as error:
+        note_swallowed(error, "store a value")
         raise Unstorable("holds objects that a checkpoint cannot") from error
     return file.getvalue()
 
 
-def loads(data: bytes, on_gradient: Callable[[], None] | None = None) -> object:
+def loads(data: bytes, on_gradient: Callable[[], None] | None = None, move: DeviceMove | None = None) -> object:
     """``on_gradient`` hears of a gradient that reaches a tensor whose graph has stayed behind."""
     unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.on_gradient = on_gradient
+    unpickler.on_gradient, unpickler.move = on_gradient, move
     return unpickler.load()
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
+    if tensor.is_cpu and tensor.dtype in _NUMPY_TYPES and not tensor.is_neg():
+        return tensor.detach().numpy().tobytes()
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
     return flat.view(torch.uint8).numpy().tobytes()
 
@@ -66,6 +84,23 @@ def is_derived(value: object) -> bool:
 
 def is_trained(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+
+
+def is_list_of_numbers(value: object) -> TypeGuard[list[torch.Tensor]]:
+    """Whether it is a long list of like tensors of one number each, such as losses, which is stored as one tensor."""
+    if type(value) is not list or len(value) <= _LONG_LIST or not is_dense(first := value[0]) or first.numel() != 1:
+        return False
+    if is_trained(first) or set(map(type, value)) != {torch.Tensor}:
+        return False
+    return len(set(map(_TRAITS, value))) == 1
+
+
+_TRAITS = attrgetter("shape", "dtype", "is_cpu", "requires_grad", "is_leaf")
+
+
+class _Stacked:
+    def __init__(self, items: list[torch.Tensor]) -> None:
+        self.items = items
 
 
 class _LimitedFile(io.BytesIO):
@@ -87,7 +122,15 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> object:  # type: ignore[override]
         """Asked about all but the simplest built-in types."""
         kind = type(value)
+        if kind in _STORED_NAMES:
+            fields = (value.value,) if isinstance(value, Enum) else value if isinstance(value, tuple) else (str(value),)
+            return typed, (_STORED_NAMES[kind], *fields)
+        if type(value) is _Stacked:
+            _refuse_device_in_worker(value.items[0])
+            with torch.no_grad():
+                return unstacked, (torch.stack(value.items), is_derived(value.items[0]))
         if is_dense(value):
+            _refuse_device_in_worker(value)
             self.file.expect(value.nbytes)
             if is_derived(value):
                 return derived, (value.detach(),)
@@ -104,26 +147,47 @@ class _Pickler(pickle.Pickler):
             return array, (value.tobytes(), value.dtype.str, value.shape if isinstance(value, np.ndarray) else None)
         if kind in CONTAINERS or kind is complex or any(value is known for known in _CALLABLES.values()):
             return NotImplemented
-        if _is_record(kind) and _class_named(kind.__module__, kind.__qualname__) is kind:
+        if is_record(kind) and _class_named(kind.__module__, kind.__qualname__) is kind:
             items = tuple(value) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else None
             return record, (kind.__module__, kind.__qualname__, items, {} if isinstance(value, tuple) else vars(value))
         raise Unstorable(f"holds a {kind.__name__}, which a checkpoint cannot")
 
 
+def _refuse_device_in_worker(value: torch.Tensor) -> None:
+    if not value.is_cpu and get_worker_info() is not None:
+        raise Unstorable("is on an accelerator, which a worker must not touch")
+
+
 class _Unpickler(pickle.Unpickler):
     on_gradient: Callable[[], None] | None
+    move: DeviceMove | None
 
     def find_class(self, module: str, name: str) -> object:
-        return partial(derived, on_gradient=self.on_gradient) if name == "derived" else _CALLABLES[name]
+        if name in ("derived", "unstacked"):
+            return partial(cast("Callable[..., object]", _CALLABLES[name]), on_gradient=self.on_gradient)
+        return partial(tensor, move=self.move) if name == "tensor" else _CALLABLES[name]
 
 
-# The next five are part of the stored format, by their names.
+# The next seven are part of the stored format, by their names.
 
 
-def tensor(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> torch.Tensor:
+def typed(name: str, *fields: object) -> object:
+    return STORED_TYPES[name](*fields)
+
+
+def unstacked(stack: torch.Tensor, has_graph: bool, on_gradient: Callable[[], None] | None = None) -> object:
+    return [derived(item.clone(), on_gradient) if has_graph else item.clone() for item in stack]
+
+
+def tensor(
+    data: bytes, dtype: str, shape: tuple[int, ...], device: str, move: DeviceMove | None = None
+) -> torch.Tensor:
     flat = torch.empty(math.prod(shape), dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
     flat.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
-    return flat.reshape(shape).to(device if getattr(torch, device).is_available() else "cpu")
+    if move is not None and move.source in (None, device):
+        return flat.reshape(shape).to(move.target)
+    is_there = hasattr(torch, device) and getattr(torch, device).is_available()
+    return flat.reshape(shape).to(device if is_there else "cpu")
 
 
 def arranged(contiguous: torch.Tensor, order: list[int], requires_grad: bool) -> torch.Tensor:
@@ -147,7 +211,7 @@ def array(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> object:
 
 def record(module: str, name: str, items: Mapping[object, object] | None, attributes: dict[str, object]) -> object:
     kind = _class_named(module, name)
-    if kind is None or not _is_record(kind):
+    if kind is None or not is_record(kind):
         raise Unstorable(f"holds a {name}, which is not defined here")
     if issubclass(kind, tuple):
         return tuple.__new__(kind, items or ())
@@ -159,7 +223,7 @@ def record(module: str, name: str, items: Mapping[object, object] | None, attrib
     return made
 
 
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     if issubclass(kind, defaultdict | torch.nn.Module | type):
         return False
     return issubclass(kind, Mapping) or dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
@@ -175,6 +239,6 @@ def _class_named(module: str, name: str) -> type | None:
 
 _CALLABLES: dict[str, object] = {
     known.__name__: known
-    for group in ((tensor, arranged, derived, array, record, complex, int, float), CONTAINERS)
+    for group in ((typed, unstacked, tensor, arranged, derived, array, record, complex, int, float), CONTAINERS)
     for known in group
 }

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.queues import Queue
 from typing import cast
 
@@ -113,9 +113,11 @@ def tasks_taken(iterator: LoaderIterator) -> int:
     return int(iterator._rcvd_idx)
 
 
-def watch_indices(iterator: LoaderIterator, skip: int, see: Callable[[object], None]) -> None:
-    """The first ``skip`` batches are left out, without loading them."""
-    vars(iterator)["_next_index"] = _Indices(weakref.proxy(iterator), skip, see).draw
+def watch_indices(
+    iterator: LoaderIterator, skip: int, see: Callable[[object], None], may_skip: Callable[[], bool]
+) -> None:
+    """The first ``skip`` batches are left out, without loading them, if ``may_skip`` says so once it has seen one."""
+    vars(iterator)["_next_index"] = _Indices(weakref.proxy(iterator), skip, see, may_skip).draw
 
 
 def skip_now(iterator: LoaderIterator) -> None:
@@ -127,20 +129,30 @@ class _Indices:
     iterator: LoaderIterator
     skip: int
     see: Callable[[object], None]
+    may_skip: Callable[[], bool]
+    drawn: list[object] = field(default_factory=list)
 
     def draw(self) -> object:
         if self.skip:
             self.skip_ahead()
+        if self.drawn:
+            return self.drawn.pop()
         # Looked up each time, since a new pass gives a persistent iterator a new one.
         self.see(indices := next(self.iterator._sampler_iter))
         return indices
 
     def skip_ahead(self) -> None:
         skip, self.skip, workers = self.skip, 0, self.iterator._num_workers
-        for _ in range(workers and skip % workers):  # each batch must go to the worker that it would have gone to
-            next(self.iterator._worker_queue_idx_cycle)
+        if not skip:
+            return
         with suppress(StopIteration):
-            for _ in range(skip):
+            first = self.draw()
+            if not self.may_skip():
+                self.drawn.append(first)
+                return
+            for _ in range(workers and skip % workers):  # each batch must go to the worker that it would have gone to
+                next(self.iterator._worker_queue_idx_cycle)
+            for _ in range(skip - 1):
                 self.draw()
 
 

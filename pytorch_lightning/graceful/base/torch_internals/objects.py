@@ -5,7 +5,8 @@ from typing import cast
 
 import torch
 
-MODULE_INTERNALS = (*vars(torch.nn.Module()), "_compiled_call_impl")
+MODULE_INTERNALS = frozenset((*vars(torch.nn.Module()), "_compiled_call_impl"))
+_SETTINGS = frozenset((type(None), bool, int, float, str))
 OPTIMIZER_INTERNALS = (
     "state",
     "param_groups",
@@ -30,6 +31,32 @@ def module_entries(owner: object, is_apart: bool) -> Iterator[tuple[str, object,
         yield from ((name, each, False) for name, each in list(module._parameters.items()) if each is not None)
 
 
+def layer_settings(module: object) -> dict[str, object] | None:
+    """Its attributes, or None if it has submodules, buffers, hooks, or more than numbers, text and tuples of these."""
+    held = vars(module)
+    if held["_modules"] or held["_buffers"]:
+        return None
+    if held["_forward_hooks"] or held["_forward_pre_hooks"] or held["_backward_hooks"]:
+        return None
+    settings = {name: held[name] for name in held.keys() - MODULE_INTERNALS}
+    for value in settings.values():
+        if type(value) not in _SETTINGS and not (
+            type(value) in (tuple, list) and _SETTINGS.issuperset(map(type, value))
+        ):
+            return None
+    return {name: list(value) if type(value) is list else value for name, value in settings.items()}
+
+
+def ids_of_modules(root: torch.nn.Module) -> set[int]:
+    """As ``modules()`` would give them, in a fifth of its time."""
+    found, level = {id(root)}, [root]
+    while level:
+        children = {id(each): each for module in level for each in module._modules.values() if each is not None}
+        level = [each for identity, each in children.items() if identity not in found]
+        found.update(children)
+    return found
+
+
 def submodules_of(owner: object) -> dict[str, object]:
     return cast("dict[str, object]", vars(owner).get("_modules", {}))
 
@@ -48,16 +75,9 @@ def is_torch_machinery(kind: type) -> bool:
 
 
 def version_of(value: object) -> int:
-    """Counts changes in place to a tensor that is too large to be compared whole."""
-    if type(value) is torch.Tensor and value.numel() > 2**16 and not value.is_inference():
-        return value._version
-    return 0
+    """Counts a tensor's changes in place."""
+    return value._version if type(value) is torch.Tensor and not value.is_inference() else 0
 
 
 def changes_to(tensor: torch.Tensor) -> int:
     return tensor._version
-
-
-def bucket_order(model: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
-    model.reducer._rebuild_buckets()  # as the next step would, in case the last one was the first
-    return [parameter for bucket in model.reducer._get_zeros_like_grad_buckets() for parameter in bucket.parameters()]

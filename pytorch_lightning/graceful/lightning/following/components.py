@@ -1,22 +1,22 @@
 """The parts of a snapshot. A new kind of state is a ``Component``, and a line in ``Components``."""
 
-import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from ...state import generators
+from ...state.comparison import ScriptComparison
 from ...state.component import Component, Frozen, Place, SaveRequest
-from ...state.objects.restoring import Changes
-from ...state.objects.tracker import ObjectTracker, View
-from ...state.objects.unsaved import Unsaved
+from ...state.objects.baseline import digest_of_state
+from ...state.objects.restoring import Restorer
+from ...state.objects.tracker import ObjectTracker
+from ..internals.averaging import is_in_last_pass_of_swa
 from ..internals.checkpointers import CheckpointCallbacks
 from ..internals.host import Host
 from ..internals.logged_values import LoggedValues
 from ..internals.loops import Counters, Validation
 from ..internals.scopes import model_roots, model_scope
 from ..run import Run
+from .attributes import Attributes
 from .data import Data
 from .gradients import GradientOrder, Gradients
 
@@ -27,11 +27,14 @@ if TYPE_CHECKING:
 class Components:
     def __init__(self, run: Run) -> None:
         host, trainer = run.host, run.trainer
-        self.belongings = ObjectTracker(
-            lambda: model_roots(trainer), lambda: model_scope(trainer, host.lightning, self.data.all_loaders())
+        self.tracker = ObjectTracker(
+            lambda: model_roots(trainer, host.lightning),
+            lambda: model_scope(trainer, host.lightning, self.data.all_loaders()),
         )
-        self.data: Data = Data(run, self.belongings)
-        self.attributes = Attributes(self.belongings)
+        restorer = Restorer(self.tracker)
+        self.data: Data = Data(run, self.tracker, restorer)
+        self.attributes = Attributes(trainer, self.tracker, restorer)
+        self.logged_values, self.generators = LoggedValues(host), GlobalGenerators(trainer)
         self.gradients = Gradients(trainer, host.loops)
         # In the order in which they are loaded. Loading draws random numbers, so those come last.
         self.all: dict[str, Component] = {
@@ -42,8 +45,8 @@ class Components:
             "attributes": self.attributes,
             "gradient order": GradientOrder(trainer),
             "gradients": self.gradients,
-            "logged values": LoggedValues(host),
-            "random generators": GlobalGenerators(trainer),
+            "logged values": self.logged_values,
+            "random generators": self.generators,
         }
 
     def take_baselines(self) -> None:
@@ -79,9 +82,16 @@ class LoopPosition(Component):
         def finish(saving: SaveRequest) -> LoopsState:
             if self._host.saves_pruning_as_permanent:
                 saving.notes.append("ModelPruning saves its masks as permanent")
+            if is_in_last_pass_of_swa(self._host):
+                saving.notes.append(
+                    "it was saved in the last pass of StochasticWeightAveraging, which updates BatchNorm"
+                )
             return state
 
         return finish
+
+    def public_state(self, state: object) -> object:
+        return state
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         saved = cast("LoopsState", state)
@@ -118,6 +128,9 @@ class Modes(Component):
             for kind, each in flags.items()
         }
 
+    def public_state(self, state: object) -> object:
+        return state
+
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         saved, module = cast("dict[str, dict[str, bool]]", state), self._trainer.lightning_module
         training, requires_grad = (self._initial[kind] | saved[kind] for kind in ("training", "requires_grad"))
@@ -128,63 +141,49 @@ class Modes(Component):
                 parameter.requires_grad = requires_grad[name]
 
 
-class _AttributesState(TypedDict):
-    changes: Changes
-    is_complete: bool
-
-
-class Attributes(Component):
-    """Of the module, its submodules, the callbacks, the data module and the user's own optimizers."""
-
-    def __init__(self, belongings: ObjectTracker) -> None:
-        self._belongings = belongings
-        self._unsaved = Unsaved(belongings)
-        self._changed_by_sanity_check: tuple[View, View] | None = None
-        self.is_whole = True
-
-    @contextmanager
-    def sanity_check(self) -> Iterator[None]:
-        """A resume may skip it, so what it changes has to be saved."""
-        before = self._belongings.look()
-        yield
-        self._changed_by_sanity_check = before, self._belongings.look()
-
-    def take_baseline(self) -> None:
-        earlier, self._changed_by_sanity_check = self._changed_by_sanity_check, None
-        self._belongings.take_baseline(earlier)
-        self._unsaved.take_baseline()
-
-    def freeze(self, place: Place) -> Frozen:
-        belongings, view = self._belongings, self._belongings.look()
-
-        def finish(saving: SaveRequest) -> _AttributesState:
-            # The rest of the file is of now. What a cut validation has changed there is taken back.
-            now = belongings.look() if saving.is_cut_short else None
-            changes = belongings.changes(view, saving.limit, now, saving.limit if saving.is_ordinary else math.inf)
-            return _AttributesState(changes=changes | self._unsaved.entries(changes), is_complete=True)
-
-        return finish
-
-    def load_state_dict(self, state: object, notes: list[str]) -> None:
-        saved = cast("_AttributesState", state)
-        self._belongings.is_complete = saved["is_complete"]
-        self.is_whole = not self._belongings.restore(saved["changes"], notes)
-
-    def late_notes(self) -> Iterator[str]:
-        return self._belongings.late_notes()
-
-    def gradient_notes(self) -> Iterator[str]:
-        return self._belongings.places.late_notes()
+class GeneratorsState(TypedDict):
+    states: generators.Globals
+    starts: dict[str, int] | None
+    """Digests of how the script had left them before the run's first life. None in older formats."""
 
 
 class GlobalGenerators(Component):
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
+        self._starts: dict[str, int] = {}
+
+    def _states(self) -> generators.Globals:
+        return generators.global_states(self._trainer.strategy.root_device)
+
+    def note_starts(self) -> None:
+        self._starts = {name: digest_of_state(state) for name, state in self._states().items()}
+
+    def start_as(self, starts: dict[str, int]) -> bool:
+        return all(self._starts.get(name, digest) == digest for name, digest in starts.items())
 
     def freeze(self, place: Place) -> Frozen:
-        states = generators.global_states(self._trainer.strategy.root_device)
-        return lambda _: states
+        state = GeneratorsState(states=self._states(), starts=self._starts or None)
+        return lambda _: state
+
+    def public_state(self, state: object) -> object:
+        return state
+
+    def reconcile(self, saved: GeneratorsState, script: ScriptComparison) -> GeneratorsState:
+        """In a branch, a generator that the script starts otherwise goes on from where it is now."""
+        starts, states = saved["starts"], dict(saved["states"])
+        if script.is_continuation:
+            self._starts = starts or {}
+            return saved
+        for name, own in self._states().items():
+            old = (starts or {}).get(name)
+            is_kept = script.keeps_generator(old, self._starts.get(name), are_starts_known=starts is not None)
+            if name in states and not is_kept:
+                if old != digest_of_state(states[name]):
+                    script.note_reseeded([name])
+                states[name] = own
+        return GeneratorsState(states=states, starts=starts)
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
-        missing = generators.set_global_states(cast("generators.Globals", state), self._trainer.strategy.root_device)
+        states = cast("GeneratorsState", state)["states"]
+        missing = generators.set_global_states(states, self._trainer.strategy.root_device)
         notes += [f"there is no random generator for {name} here" for name in missing]

@@ -1,31 +1,37 @@
 """The position of a ``fit`` in all of its training and validation data."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
-from typing import TypedDict, TypeVar, cast
+from typing import NamedTuple, TypedDict, TypeVar, cast
 
+from ...base.console import announce
 from ...base.shadowing import shadowed
+from ...state.changes import Changes, Kind
 from ...state.component import Component, Frozen, Place, SaveRequest
-from ...state.data import approximation
+from ...state.data import adapting
 from ...state.data.loaders import FollowedLoader, LoaderState
 from ...state.data.passes import LoaderKind, Pass, kind_of
 from ...state.generators import undisturbed
-from ...state.objects.restoring import Changes
-from ...state.objects.tracker import ObjectTracker, global_entries
+from ...state.objects.public import public_changes
+from ...state.objects.recording import Limits
+from ...state.objects.restoring import Restorer
+from ...state.objects.tracker import ObjectTracker, global_changes
 from ..internals.loaders import STAGES, FetchPosition, Loaders, Stage
-from ..internals.scopes import data_scope
+from ..internals.scopes import data_scope, users_packages
 from ..run import Run
 
 T = TypeVar("T")
+_BUILD_LIMITS = Limits(attribute=1_000_000, total=2_000_000)
 
 
 class _Build(TypedDict):
     """When ``train_dataloader`` or ``val_dataloader`` was last called, and what it found."""
 
     epoch: int
-    belongings: Changes
+    changes: Changes
 
 
 class _StageState(TypedDict):
@@ -40,23 +46,39 @@ class DataState(TypedDict):
     position: FetchPosition | None
     """None between two epochs' batches."""
     epoch_length: int | None
-    is_complete: bool
+
+
+class FittedData(NamedTuple):
+    """A saved state, as far as it fits today's loaders."""
+
+    state: DataState
+    states_in_file: list[object]
+    """Those of the stateful loaders, from Lightning's part of the checkpoint."""
+    offsets: dict[int, str]
+    """By the id of a ``FollowedLoader``: what shows that the script has advanced it by itself."""
+
+
+def may_save_by_itself(run: Run) -> bool:
+    """Otherwise only the user's own hooks save, from which no resume is exact."""
+    settings = run.settings
+    is_asked_to = settings.autosave is not None or settings.auto_resume or settings.resume is not None
+    return bool(run.trainer.checkpoint_callbacks) or is_asked_to or "SLURM_JOB_ID" in os.environ
 
 
 class Data(Component):
     is_of_one_rank = False
 
-    def __init__(self, run: Run, model: ObjectTracker) -> None:
+    def __init__(self, run: Run, model: ObjectTracker, restorer: Restorer) -> None:
         self._run, self._trainer, self._loops, self._model = run, run.trainer, run.host.loops, model
+        self._restorer = restorer
         self.loaders = Loaders(run.host)
         self._followed: dict[Stage, list[FollowedLoader]] = {"train": [], "validation": []}
-        self._builds: dict[Stage, Callable[[SaveRequest], _Build]] = {}
+        self._builds: dict[Stage, _Build] = {}
         self._epoch_length: int | None = None
         self._epochs_to_check = 0
-        self.awaited: DataState | None = None
+        self._awaited: DataState | None = None
         """What a resume is about to load. Until then, starting a loader would load samples that were used already."""
-        self.states_in_file: list[object] = []
-        self.world_size_before = run.trainer.world_size
+        self._is_resumed = False
 
     # Following
 
@@ -69,25 +91,29 @@ class Data(Component):
     def opening(self) -> Pass | None:
         return next((each.source.opening for each in self.followed() if each.source.opening is not None), None)
 
-    def _follow(self, stage: Stage) -> list[FollowedLoader]:
+    def follow(self, stage: Stage) -> list[FollowedLoader]:
         loaders = self.loaders.of(stage)
         if list(map(id, loaders)) != [id(followed.loader) for followed in self._followed[stage]]:
+            for old in self._followed[stage]:  # a reloaded loader may have the same dataset
+                old.tracker.hand_over()
             self._followed[stage] = [self._stand_in(loader, stage) for loader in loaders]
         return self._followed[stage]
 
     def _stand_in(self, loader: Iterable[object], stage: Stage) -> FollowedLoader:
         # Lightning asks only the training loaders for their state.
         kind: LoaderKind = "replayed" if stage == "validation" and kind_of(loader) == "stateful" else kind_of(loader)
-        return FollowedLoader(loader, kind, partial(data_scope, self._run.lightning, kind == "stateful"))
+        lightning = self._run.lightning
+        scope = partial(data_scope, lightning, users_packages(self._trainer, lightning), is_stateful=kind == "stateful")
+        return FollowedLoader(loader, kind, scope, follows_workers=self._is_resumed or may_save_by_itself(self._run))
 
     def iterate(self, combined: object, iterate: Callable[[], T], is_resume_next: bool) -> T:
         """Run ``iter(combined)`` with our stand-ins in the place of the user's loaders."""
         if (stage := self.loaders.stage_of(combined)) is None:
             return iterate()
-        followed, is_training = self._follow(stage), stage == "train"
+        followed, is_training = self.follow(stage), stage == "train"
         for each in followed:
             has_length = hasattr(getattr(each.loader, "dataset", each.loader), "__len__")
-            each.is_dormant = is_training and self.awaited is not None and is_resume_next
+            each.is_dormant = is_training and self._awaited is not None and is_resume_next
             each.source.has_siblings = is_training and len(followed) > 1
             each.source.lookahead = int(is_training and (self.loaders.is_length_unknown or not has_length))
             each.begin_epoch()
@@ -99,16 +125,16 @@ class Data(Component):
         stage = self.loaders.stage_of(loop)
         if stage is None or (self.loaders.are_built(stage) and not self.loaders.are_stale(stage)):
             return set_up()
-        if self.awaited is not None and (build := self.awaited[stage]["build"]) is not None:
-            self._builds[stage] = lambda _: build
+        if self._awaited is not None and (build := self._awaited[stage]["build"]) is not None:
+            self._builds[stage] = build
             with undisturbed(), self.loaders.as_in_epoch(build["epoch"]):
-                self._model.put_back({path: each for path, each in build["belongings"].items() if each[0] == "global"})
+                self._restorer.put_back(
+                    {path: each for path, each in build["changes"].items() if each.kind is Kind.GLOBAL}
+                )
                 return set_up()
-        epoch, entries = self._trainer.current_epoch, global_entries()
-        view = self._model.look() if self._model.baseline else None
-        self._builds[stage] = lambda saving: _Build(
-            epoch=epoch, belongings=entries | ({} if view is None else self._model.changes(view, saving.limit / 16))
-        )
+        is_reloaded = self._model.baseline.values and self._run.host.epochs_between_reloads
+        changes = self._model.changes(_BUILD_LIMITS) if is_reloaded else {}
+        self._builds[stage] = _Build(epoch=self._trainer.current_epoch, changes=global_changes() | changes)
         return set_up()
 
     def end_epoch(self) -> Iterator[str]:
@@ -138,11 +164,11 @@ class Data(Component):
     def freeze(self, place: Place) -> Frozen:
         """Within an epoch, the training data does not move between this and the save."""
         is_within_epoch = place not in ("epoch", "loaders", "epoch end") and not self._loops.has_done_last_batch
-        train = self._follow("train")
+        train = self.follow("train")
         for current in filter(None, (each.current_pass() for each in train)):
             current.forget_used(self.loaders.unused_batches if is_within_epoch else 0)
         between = {
-            stage: [each.freeze_between_passes() for each in self._follow(stage)] for stage in STAGES[is_within_epoch:]
+            stage: [each.freeze_between_passes() for each in self.follow(stage)] for stage in STAGES[is_within_epoch:]
         }
         builds = dict(self._builds)
         reloaded = {stage: self.loaders.reloaded_in(stage) for stage in STAGES}
@@ -155,7 +181,7 @@ class Data(Component):
             train_state, validation_state = (
                 _StageState(
                     loaders=loaders[stage],
-                    build=builds[stage](saving) if stage in builds and loaders[stage] else None,
+                    build=builds.get(stage) if loaders[stage] else None,
                     reloaded=reloaded[stage],
                 )
                 for stage in STAGES
@@ -165,71 +191,68 @@ class Data(Component):
                 validation=validation_state,
                 position=position,
                 epoch_length=self._epoch_length,
-                is_complete=True,
             )
 
         return finish
 
+    def public_state(self, state: object) -> DataState:
+        public = cast("DataState", state).copy()
+        for stage in STAGES:
+            saved = public[stage]
+            build = saved["build"] and _Build(
+                epoch=saved["build"]["epoch"], changes=public_changes(saved["build"]["changes"])
+            )
+            public[stage] = _StageState(
+                loaders=list(map(adapting.public, saved["loaders"])), build=build, reloaded=saved["reloaded"]
+            )
+        return public
+
     # Restoring
+
+    def await_resume(self, saved: DataState | None) -> None:
+        """None where Lightning's own resume takes over after all."""
+        self._awaited, self._is_resumed = saved, saved is not None
 
     def rebuild(self, saved: DataState) -> None:
         """Give each loop the loaders that it had, before any hook gets to see them."""
         for stage in STAGES:
             build = saved[stage]["build"]
             is_reloaded = bool(self._run.host.epochs_between_reloads)
-            had_state = is_reloaded and build is not None and any(path[0] for path in build["belongings"])
+            had_state = is_reloaded and build is not None and any(path[0] for path in build["changes"])
             if had_state or (build is None and stage == "validation"):
                 self.loaders.drop(stage)
             is_wanted = stage == "train" or self._trainer.enable_validation
             if build is not None and is_wanted and not self.loaders.are_built(stage):
                 if had_state:
-                    self._model.restore(build["belongings"], [])
+                    self._restorer.restore(build["changes"], [])
                 self.loaders.build(stage)
             self.loaders.set_reloaded_in(stage, saved[stage]["reloaded"])
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         """Prepare the loaders, so that the next ``iter`` of each continues where the saved run was."""
-        saved, self.awaited = cast("DataState", state), None
+        fitted, self._awaited = cast("FittedData", state), None
+        saved = fitted.state
         self._epoch_length, self._epochs_to_check = saved["epoch_length"], 0
+        pairs = []
         for stage in STAGES:
-            followed, states = self._follow(stage), self._fitted(saved, stage, notes)
+            followed = self.follow(stage)
             stateful = (each for each in followed if each.source.kind == "stateful")
-            in_file = dict(zip(map(id, stateful), self.states_in_file, strict=False))
-            for each, loader_state in zip(followed, states, strict=False):
-                each.belongings.is_complete = saved["is_complete"]
+            in_file = dict(zip(map(id, stateful), fitted.states_in_file, strict=False))
+            for each, loader_state in zip(followed, saved[stage]["loaders"], strict=False):
                 each.restore(loader_state, in_file.get(id(each)), notes, self._watch_replay)
-                self._epochs_to_check |= 2 * each.has_loaded_own_state
-            saved[stage]["loaders"] = states
+                pairs.append((each, loader_state))
+                if each.has_loaded_own_state:
+                    self._epochs_to_check = 2
         if saved["position"] is not None:
             self.loaders.continue_at(saved["position"], are_same_loaders=bool(saved["train"]["loaders"]))
-        for stage in STAGES:
-            for each, loader_state in zip(self._followed[stage], saved[stage]["loaders"], strict=False):
-                each.belongings.restore(loader_state["belongings"], notes)
-
-    def _fitted(self, saved: DataState, stage: Stage, notes: list[str]) -> list[LoaderState]:
-        """The saved states, as far as they fit today's loaders."""
-        followed, states = self._follow(stage), saved[stage]["loaders"]
-        position = saved["position"] if stage == "train" else None
-        if self.loaders.are_stale(stage) and position is None:
-            notes = []  # they are about to be replaced, so a difference means nothing
-        if states and len(states) != len(followed):
-            notes.append(f"the number of {stage} loaders was {len(states)} and is now {len(followed)}")
-            states = []
-        pairs = list(zip(followed, states, strict=False))
-        differences = {name: text for each, state in pairs for name, text in each.differences(state).items()}
-        notes += differences.values() or [note for each, state in pairs for note in each.other_contents(state)]
-        world_sizes = (self.world_size_before, self._trainer.world_size)
-        if position is not None and (
-            not states or differences.keys() - approximation.WORKER_SETTINGS or len(set(world_sizes)) > 1
-        ):
-            used = approximation.rescaled(position["used"], pairs[0], *world_sizes) if pairs else 0
-            position["used"] = position["fetched"] = used = int(min(used, self._loops.epoch_length - 1))
-            self.loaders.set_batches_done(used)
-        if differences or len(set(world_sizes)) > 1:
-            is_same_data = not differences.keys() & approximation.DATA_SETTINGS
-            used = 0 if position is None else position["used"]
-            return [approximation.approximate(state, each, used, is_same_data) for each, state in pairs]
-        return states
+        for each, loader_state in pairs:
+            name = type(getattr(each.loader, "dataset", each.loader)).__name__
+            if not each.begins_elsewhere:
+                each.restorer.restore(loader_state["changes"], notes)
+            elif id(each) in fitted.offsets:
+                announce(f"{name} goes on by itself, from {fitted.offsets[id(each)]}, so none of it is skipped.")
+            else:
+                notes.append(f"{name} begins with other batches than it did, so none is skipped")
 
     def _watch_replay(self, numbers: range) -> Iterator[int]:
         from tqdm.auto import tqdm  # late, to keep activation short

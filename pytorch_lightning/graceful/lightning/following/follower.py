@@ -6,15 +6,19 @@ from dataclasses import replace
 
 import torch
 
+from ...base.log import note_swallowed, swallowing
 from ...state import stored
 from ...state.component import Place, SaveRequest, noting_errors
 from ...state.data.passes import kind_of
 from ...state.generators import undisturbed
-from ...state.objects.attribute_values import MAX_ATTRIBUTE_BYTES
+from ...state.objects.recording import MAX_ATTRIBUTE_BYTES
 from ...state.snapshot import Bookmark, Snapshot
+from ..internals.averaging import has_weight_averaging
 from ..internals.loaders import loader_states_in
 from ..run import Run
 from .components import Components
+from .data import may_save_by_itself
+from .weight_sample import WeightSample
 
 _ORDINARY_BYTES = 950_000
 
@@ -23,22 +27,37 @@ class Follower:
     """A stop can cut short a validation or the start of a loader. It then counts as a stop just before them."""
 
     def __init__(self, run: Run) -> None:
-        self._host, self._trainer = run.host, run.trainer
+        self._run, self._host, self._trainer = run, run.host, run.trainer
         self.parts = Components(run)
         self.has_baseline = False
         self._bookmark: Bookmark | None = None
+        self._weights: WeightSample | None = None
         self._notes: list[str] = []
 
     def before_loading(self) -> None:
         """In every ``fit``: after ``setup``, and before Lightning loads a checkpoint, if there is one."""
+        with swallowing("read the random generators"):
+            self.parts.generators.note_starts()
 
     def leave_unfinished(self) -> None:
-        """At the very end of a ``fit`` that was stopped or has failed."""
+        """At the very end of a ``fit`` that was stopped or has failed.
+
+        Another ``fit`` of the same objects must not take what this one has changed in them for the script's edits.
+        """
+        if self.has_baseline:
+            with swallowing("hand over the baselines"):
+                for tracker in (self.parts.tracker, *(each.tracker for each in self.parts.data.followed())):
+                    tracker.hand_over()
 
     @property
     def can_take_back_validation(self) -> bool:
         """Whether a snapshot from before the running validation can still be made."""
-        return True
+        try:
+            is_swapped = self._weights is not None and self._weights.has_changed()
+            return self._bookmark is None or (not is_swapped and self._bookmark.is_intact())
+        except Exception as error:
+            note_swallowed(error, "tell whether the validation can be taken back")
+            return False
 
     def take_baseline(self) -> None:
         """After ``on_train_start``, which a resume calls too."""
@@ -49,12 +68,20 @@ class Follower:
     @contextmanager
     def before(self, place: Place) -> Iterator[None]:
         """An exception leaves the bookmark where it is."""
-        # Epochs can be as short as a step, so their start must cost next to nothing.
-        at_risk = {"epoch": ["loops"], "loaders": ["data", "random generators"]}.get(place, list(self.parts.all))
-        is_reloading = place == "epoch" and self._host.epochs_between_reloads
-        self._bookmark = Bookmark(self.parts.all, place, self.parts.all if is_reloading else at_risk)
+        self._bookmark = Bookmark(self.parts.all, place, self._at_risk(place))
+        if place == "validation" and may_save_by_itself(self._run) and not has_weight_averaging(self._host):
+            with swallowing("take a sample of the weights"):
+                self._weights = WeightSample(self._trainer)
         yield
-        self._bookmark = None
+        self._bookmark = self._weights = None
+
+    def _at_risk(self, place: Place) -> list[str]:
+        """Epochs can be as short as a step, so their start must cost next to nothing."""
+        if not may_save_by_itself(self._run):
+            return ["loops", "random generators"]
+        if place == "epoch" and not self._host.epochs_between_reloads:
+            return ["loops"]
+        return ["data", "random generators"] if place == "loaders" else list(self.parts.all)
 
     def place(self, hook: str | None = None) -> Place:
         if self._bookmark is not None:
@@ -63,30 +90,35 @@ class Follower:
         return self._host.loops.open_end or "batch"
 
     def pack(self, checkpoint: Mapping[str, object], saving: SaveRequest, hook: str | None) -> stored.RankState:
-        packed = self._pack(checkpoint, saving, hook)
-        return stored.RankState(whole=packed, public=packed if saving.is_ordinary else None)
-
-    def _pack(self, checkpoint: Mapping[str, object], saving: SaveRequest, hook: str | None) -> stored.Packed:
         """This rank's snapshot, for a checkpoint that Lightning has just put together."""
-        place = self.place(hook)
-        is_cut_short = self._bookmark is not None and self._bookmark.place == place
-        bookmark = (
-            self._bookmark
-            if is_cut_short and self._bookmark
-            else Bookmark(self.parts.all, place, ["random generators"])
-        )
+        place, bookmark = self.place(hook), self._bookmark
+        is_cut_short = bookmark is not None and bookmark.place == place
+        if bookmark is None or not is_cut_short:
+            bookmark = Bookmark(self.parts.all, place, ["random generators"])
         allowance = max(_ORDINARY_BYTES, _size(checkpoint["state_dict"]) / 110 / self._trainer.world_size)
         states = self._loader_states(checkpoint)
-        saving = replace(saving, loader_states=states, has_loader_states=bool(states) and self._trainer.is_global_zero)
-        with undisturbed():
-            for limit in (allowance, allowance / 4, 1000) if saving.is_ordinary else (MAX_ATTRIBUTE_BYTES,):
-                attempt = replace(saving, limit=limit, is_cut_short=is_cut_short, notes=[*self._notes, *saving.notes])
-                with noting_errors("the run's state could not be saved", attempt.notes):
-                    packed = stored.pack(bookmark.snapshot(attempt))
-                    if not saving.is_ordinary or packed["state"].numel() <= allowance:
-                        return packed
-                    attempt.notes.append("the run's state is too large for an ordinary checkpoint")
-        return stored.pack(Snapshot(place, {}, attempt.notes[-1:]))
+        saving = replace(
+            saving,
+            limit=allowance if saving.is_ordinary else MAX_ATTRIBUTE_BYTES,
+            loader_states=states,
+            has_loader_states=bool(states) and self._trainer.is_global_zero,
+            is_cut_short=is_cut_short,
+            notes=[*self._notes, *saving.notes],
+        )
+        with undisturbed(), noting_errors("the run's state could not be saved", saving.notes):
+            if is_cut_short and self._weights is not None and self._weights.has_changed():
+                saving.notes.append("it was saved while a hook had put other weights in for a validation")
+            snapshot = bookmark.snapshot(saving)
+            public = self._pack_public(snapshot, allowance) if saving.is_ordinary else None
+            return stored.RankState(whole=stored.pack(snapshot), public=public)
+        empty = stored.pack(Snapshot(place, {}, saving.notes[-1:]))
+        return stored.RankState(whole=empty, public=empty if saving.is_ordinary else None)
+
+    def _pack_public(self, snapshot: Snapshot, allowance: float) -> stored.Packed:
+        packed = stored.pack(snapshot.public(self.parts.all))
+        if packed["state"].numel() <= allowance:
+            return packed
+        return stored.pack(Snapshot(snapshot.place, {}, ["the run's state is too large for an ordinary checkpoint"]))
 
     def _loader_states(self, checkpoint: Mapping[str, object]) -> dict[int, object]:
         stateful = (each for each in self.parts.data.loaders.of("train") if kind_of(each) == "stateful")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ...base.torch_internals import objects
 from ...state.component import Component, Frozen, Place, SaveRequest
@@ -62,7 +63,7 @@ class Gradients(Component):
 
     def _state(self, is_automatic: bool, saving: SaveRequest) -> object:
         """By the parameters' names. One without a gradient, or with an empty one, gets a stand-in."""
-        parameters = () if self._are_hidden else self._trainer.lightning_module.named_parameters()
+        parameters = [] if self._are_hidden else list(self._trainer.lightning_module.named_parameters())
         live = {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
         if not saving.is_ordinary and self.can_save_within_accumulation:
             return Bulk({name: self._unless_spent(gradient) for name, gradient in live.items()})
@@ -74,6 +75,10 @@ class Gradients(Component):
     def _unless_spent(self, gradient: torch.Tensor) -> torch.Tensor:
         is_spent = self._steps is not None and self._steps.has_spent(gradient)
         return torch.empty(0) if is_spent else gradient.detach().cpu()
+
+    def public_state(self, state: object) -> object:
+        """An ordinary checkpoint has only names. A branch gets gradients with the weights that they belong to."""
+        return state
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         saved = state if isinstance(state, Mapping) else dict.fromkeys(cast("list[str]", state))
@@ -141,7 +146,9 @@ class _StandIns:
             self._hooks.enter_context(parameter.register_hook(lambda _: self._before_adding(parameter)))
 
     def watch(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        for optimizer in optimizers if self._given else ():
+        if not self._given:
+            return
+        for optimizer in optimizers:
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))
 
     def _take(self, parameter: torch.Tensor) -> bool:
@@ -159,7 +166,9 @@ class _StandIns:
             self._given[id(parameter)] = None
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for parameter in _parameters_of(optimizer) if self._given else ():
+        if not self._given:
+            return
+        for parameter in _parameters_of(optimizer):
             self.were_needed |= self._take(parameter)
         if not self._given:
             self._hooks.close()
@@ -179,6 +188,8 @@ class GradientOrder(Component):
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
+        self._order: dict[int, None] = {}
+        self._hooks: dict[int, RemovableHandle] = {}
 
     def _model(self) -> DistributedDataParallel | None:
         model = self._trainer.strategy.model
@@ -186,14 +197,28 @@ class GradientOrder(Component):
             return None
         return model if model.process_group.size() >= 3 else None
 
-    def freeze(self, place: Place) -> Frozen:
-        return self._order
+    def take_baseline(self) -> None:
+        """DDP tells its layout only by a copy of all gradients, so the order is noted as they come."""
+        if (model := self._model()) is None:
+            return
+        for number, parameter in enumerate(model.parameters()):
+            if parameter.requires_grad:
+                note = torch.compiler.disable(partial(self._note, weakref.ref(model), number))
+                self._hooks[number] = parameter.register_post_accumulate_grad_hook(note)
 
-    def _order(self, saving: SaveRequest) -> list[int]:
-        if (model := self._model()) is None or not saving.is_on_all_ranks:
-            return []
-        numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
-        return [numbers[id(parameter)] for parameter in objects.bucket_order(model)]
+    def _note(self, reference: "weakref.ref[DistributedDataParallel]", number: int, _: torch.Tensor) -> None:
+        model = reference()
+        if model is not None and model.require_backward_grad_sync:
+            self._order[number] = None
+            if len(self._order) == len(self._hooks):  # the hook that is running cannot be removed
+                for other in self._hooks.keys() - {number}:
+                    self._hooks.pop(other).remove()
+
+    def freeze(self, place: Place) -> Frozen:
+        return lambda _: list(self._order)
+
+    def public_state(self, state: object) -> object:
+        return state
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         """Give DDP a first step of zeros."""

@@ -31,9 +31,10 @@ class CheckpointCallbacks(Component):
                 key: {name: fields[name] for name in self._FIELDS if name in fields}
                 for key, fields in self._fields().items()
             }
-            for key, fields in () if self._trainer.is_global_zero else self._fields().items():
-                state[key]["scores"] = {name: fields[name] for name in self._SCORES}
-                state[key]["scores of"] = str(fields["dirpath"])
+            if not self._trainer.is_global_zero:
+                for key, fields in self._fields().items():
+                    state[key]["scores"] = {name: fields[name] for name in self._SCORES}
+                    state[key]["scores of"] = str(fields["dirpath"])
             if saving.saver in state:  # as it is once this save is over
                 state[saving.saver] |= {"_last_global_step_saved": self._trainer.global_step}
                 state[saving.saver] |= {"_last_checkpoint_saved": saving.path}
@@ -42,6 +43,14 @@ class CheckpointCallbacks(Component):
             return state
 
         return finish
+
+    def public_state(self, state: object) -> object:
+        """No paths."""
+        saved = cast("dict[str, dict[str, object]]", state)
+        return {
+            key: {name: value for name, value in fields.items() if isinstance(value, int)}
+            for key, fields in saved.items()
+        }
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         for key, fields in self._fields().items():

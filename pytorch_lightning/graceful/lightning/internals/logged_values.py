@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, cast
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from ...state.changes import Path
 from ...state.component import Component, Frozen, Place, SaveRequest
+from ...state.objects.signatures import is_single
 from ...state.values import Unstorable, dumps
 from .host import Host
 
@@ -63,11 +65,13 @@ class LoggedValues(Component):
         return finish
 
     def _results(self, results: "_ResultCollection", notes: list[str]) -> dict[str, _Result]:
-        saved, modules = {}, dict(self._trainer.lightning_module.named_modules())
+        has_metrics = not all(result.is_tensor for result in results.values())
+        saved, modules = {}, dict(self._trainer.lightning_module.named_modules()) if has_metrics else {}
         for key, result in results.items():
             meta = result.meta
             if meta.sync.group is not None or not (result.is_tensor or meta.metric_attribute in modules):
-                notes += [f"the epoch's total of '{meta.name}' could not be saved"] * meta.on_epoch
+                if meta.on_epoch:
+                    notes.append(f"the epoch's total of '{meta.name}' could not be saved")
                 continue
             fields = _TOTALS if result.is_tensor else ("_update_count", "has_reset")
             saved[key] = _Result(
@@ -77,6 +81,26 @@ class LoggedValues(Component):
                 totals={name: getattr(result, name) for name in fields if hasattr(result, name)},
             )
         return saved
+
+    def public_state(self, state: object) -> _State:
+        """``self.log`` takes only single numbers, but a hook can put anything among the Trainer's metrics."""
+        public = cast("_State", state).copy()
+        public["connector"] = {
+            name: {key: each for key, each in value.items() if is_single(each)} if isinstance(value, dict) else value
+            for name, value in public["connector"].items()
+        }
+        return public
+
+    def drop_metrics(self, state: object, lost: list[Path], place: Place) -> dict[Path, bool]:
+        """Takes out the metrics that have lost some state. Returns each with whether its value was computed already."""
+        saved, dropped = cast("_State", state), dict[Path, bool]()
+        for results, is_done in ((saved["training"], place == "epoch end"), (saved.get("validation", {}), True)):
+            for key, result in list(results.items()):
+                path = ("model", *str(result["options"]["metric_attribute"]).split("."))
+                if not result["is_tensor"] and any(each[: len(path)] == path for each in lost):
+                    dropped[path] = is_done
+                    del results[key]
+        return dropped
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         saved = cast("_State", state)

@@ -1,17 +1,19 @@
 """Tells a walk which of Lightning's objects and attributes are machinery, and which have said what their state is."""
 
+import sys
 from collections.abc import Collection, Iterable
 from functools import cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ...base.torch_internals.objects import OPTIMIZER_INTERNALS, submodules_of
+from ...base.torch_internals.objects import OPTIMIZER_INTERNALS, ids_of_modules, is_torch_machinery, submodules_of
 from ...state.generators import undisturbed
-from ...state.objects.walk import Role, Scope, is_users
+from ...state.objects.ownership import count_as_users, package_of
+from ...state.objects.walk import Role, Scope
 from .host import callbacks_in
 from .namespace import Namespace
 
@@ -29,68 +31,105 @@ class _Options(SimpleNamespace):
     """Those of the Trainer's that a hook can change, and that Lightning itself does not."""
 
 
-def model_roots(trainer: "Trainer") -> dict[str, object]:
+def users_packages(trainer: "Trainer", lightning: Namespace) -> frozenset[str]:
+    """Those that define the module, the callbacks, the data module and the optimizers, also if they are installed."""
+    pl = lightning.pl
+    kinds = (pl.LightningModule, pl.LightningDataModule, pl.Callback, Optimizer)
+    classes = (base for each in (*_hook_owners(trainer), *trainer.optimizers) for base in type(each).__mro__)
+    packages = {package_of(each) for each in classes if issubclass(each, kinds) and not is_torch_machinery(each)}
+    return frozenset(packages - {"torch", lightning.name.partition(".")[0]} - sys.stdlib_module_names)
+
+
+def _hook_owners(trainer: "Trainer") -> list[object]:
+    owners = (trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks_in(trainer))
+    return [each for each in owners if each is not None]
+
+
+def model_roots(trainer: "Trainer", lightning: Namespace) -> dict[str, object]:
     options = _Options(**{name: getattr(trainer, name) for name in _OPTIONS})
-    roots: dict[str, object] = {"model": trainer.lightning_module, "trainer": options}
-    datamodule = getattr(trainer, "datamodule", None)
-    optimizers = [each for each in trainer.optimizers if is_users(type(each))]
-    for each in [datamodule] * (datamodule is not None) + [*callbacks_in(trainer), *optimizers]:
+    module, *others = _hook_owners(trainer)
+    roots: dict[str, object] = {"model": module, "trainer": options}
+    for each in (*others, *(each for each in trainer.optimizers if _is_users_optimizer(lightning, type(each)))):
         name = type(each).__name__
         roots[name if name not in roots else f"{name}#{sum(other.startswith(name) for other in roots) + 1}"] = each
     return roots
 
 
+def _is_users_optimizer(lightning: Namespace, kind: type) -> bool:
+    is_framework = package_of(kind) in ("torch", lightning.name.partition(".")[0]) or is_torch_machinery(kind)
+    return issubclass(kind, Optimizer) and not is_framework
+
+
 def model_scope(trainer: "Trainer", lightning: Namespace, loaders: Iterable[object]) -> Scope:
     """The ``loaders`` are followed on their own."""
-    pl = lightning.pl
+    count_as_users(users_packages(trainer, lightning))
     data = [each for loader in loaders for each in (loader, *(getattr(loader, "__dict__", {}).values()))]
     saved_anyway = (*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs))
-    skipped = {id(each) for each in (*data, *saved_anyway)} - set(map(id, model_roots(trainer).values()))
-
-    def role_of(value: object) -> Role | Literal["skip"] | None:
-        kind: type = type(value)
-        if id(value) in skipped or _is_machinery(lightning, kind):
-            return "skip"
-        if kind is _Options:
-            return "helper"
-        for base in (pl.Callback, pl.LightningDataModule, *[Optimizer] * is_users(kind)):
-            if issubclass(kind, base) and getattr(kind, "state_dict", None) is not base.state_dict:
-                return "elsewhere"
-        return "own" if issubclass(kind, pl.Callback | pl.LightningDataModule | pl.LightningModule) else None
-
-    modules = set(map(id, trainer.lightning_module.modules()))
+    skipped = {id(each) for each in (*data, *saved_anyway)} - set(map(id, model_roots(trainer, lightning).values()))
+    modules = ids_of_modules(trainer.lightning_module)
     parameters = cache(lambda: set(map(id, trainer.lightning_module.parameters())))
 
     def has_weights(value: object) -> bool:
-        return id(value) in (modules if issubclass(type(value), torch.nn.Module) else parameters())
+        return id(value) in modules or (not issubclass(type(value), torch.nn.Module) and id(value) in parameters())
 
-    return Scope(50_000, role_of, lambda owner: _internals(lightning, cast("type", type(owner))), has_weights)
+    return Scope(
+        max_objects=20_000,
+        work=40_000,
+        role_of=lambda value: (
+            Role.SKIPPED if id(value) in skipped else _role_in_model(lightning, cast("type", type(value)))
+        ),
+        internals=lambda owner: _internals(lightning, cast("type", type(owner))),
+        has_weights=has_weights,
+    )
 
 
-def data_scope(lightning: Namespace, is_stateful: bool) -> Scope:
-    """A collate function can be a method of the module or the data module. Only their generators matter here."""
+@cache
+def _role_in_model(lightning: Namespace, kind: type) -> Role | None:
     pl = lightning.pl
+    if _is_machinery(lightning, kind):
+        return Role.SKIPPED
+    if kind is _Options:
+        return Role.HELPER
+    bases: list[type] = [pl.Callback, pl.LightningDataModule]
+    if _is_users_optimizer(lightning, kind):
+        bases.append(Optimizer)
+    if any(
+        issubclass(kind, base) and getattr(kind, "state_dict", None) is not vars(base)["state_dict"] for base in bases
+    ):
+        return Role.ELSEWHERE
+    return Role.OWN if issubclass(kind, (*bases, pl.LightningModule)) else None
 
-    def role_of(value: object) -> Role | Literal["skip"] | None:
+
+def data_scope(lightning: Namespace, packages: frozenset[str], *, is_stateful: bool) -> Scope:
+    """A collate function can be a method of the module or the data module. Only their generators matter here."""
+    count_as_users(packages)
+
+    def role_of(value: object) -> Role | None:
         kind: type = type(value)
-        if _is_machinery(lightning, kind) or issubclass(kind, pl.Callback):
-            return "skip"
-        if issubclass(kind, pl.LightningModule | pl.LightningDataModule):
-            return "foreign"
+        if (role := _role_in_data(lightning, kind)) is not None:
+            return role
         is_saved = is_stateful and hasattr(kind, "load_state_dict") and not issubclass(kind, torch.nn.Module)
-        return "elsewhere" if is_saved else None
+        return Role.ELSEWHERE if is_saved else None
 
     def internals(owner: object) -> Collection[str]:
-        if issubclass(type(owner), pl.LightningModule | pl.LightningDataModule):
-            parts = (torch.nn.Module, torch.utils.data.Dataset, DataLoader)
-            held = vars(owner) | submodules_of(owner)
-            return {
-                *_internals(lightning, cast("type", type(owner))),
-                *(key for key in held if issubclass(type(held[key]), parts)),
-            }
-        return ()
+        kind: type = type(owner)
+        if _role_in_data(lightning, kind) is not Role.FOREIGN:
+            return ()
+        parts, held = (torch.nn.Module, torch.utils.data.Dataset, DataLoader), vars(owner) | submodules_of(owner)
+        return {*_internals(lightning, kind), *(key for key in held if issubclass(type(held[key]), parts))}
 
-    return Scope(2_000, role_of, internals)
+    return Scope(max_objects=2_000, work=8_000, role_of=role_of, internals=internals, is_data=True)
+
+
+@cache
+def _role_in_data(lightning: Namespace, kind: type) -> Role | None:
+    # A spawned worker whose data has none of Lightning's objects must not import it.
+    if lightning.name not in sys.modules:
+        return None
+    pl = lightning.pl
+    if _is_machinery(lightning, kind) or issubclass(kind, pl.Callback):
+        return Role.SKIPPED
+    return Role.FOREIGN if issubclass(kind, pl.LightningModule | pl.LightningDataModule) else None
 
 
 @cache
@@ -111,4 +150,4 @@ def _internals(lightning: Namespace, kind: type) -> frozenset[str]:
         if issubclass(kind, base):
             with undisturbed():
                 return frozenset((*vars(base()), "log", "log_dict", "_hparams_initial")) - {"_hparams"}
-    return frozenset(OPTIMIZER_INTERNALS if issubclass(kind, Optimizer) and is_users(kind) else ())
+    return frozenset(OPTIMIZER_INTERNALS if _is_users_optimizer(lightning, kind) else ())

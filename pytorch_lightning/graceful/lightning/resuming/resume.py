@@ -7,19 +7,25 @@ is known, so that logic is switched off and the loops are entered as if they had
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
 from typing import cast
 
 import torch
 
-from ...state.data import approximation
+from ...base.log import swallowing
+from ...state.comparison import ScriptComparison
+from ...state.data import adapting
 from ...state.snapshot import Snapshot
 from ...storage.header import Header
 from ..following.components import LoopsState
 from ..following.data import DataState
 from ..following.follower import Follower
 from ..internals.reentry import Reentry
+from ..internals.scopes import model_roots
 from ..run import Run
+from .data_fitting import DataFitting
 from .owed_hooks import OwedHooks, silenced
+from .reconciling import Reconciliation, announce_reseeded
 
 
 class Resume:
@@ -34,7 +40,10 @@ class Resume:
         saved_ranks: int,
         is_continuation: bool,
     ) -> None:
-        self._is_continuation = is_continuation
+        """Before Lightning restores the module."""
+        self._is_continuation, self._host = is_continuation, run.host
+        if not is_continuation:
+            snapshot = snapshot.public(follower.parts.all)
         self._trainer, self._follower, self._parts = run.trainer, follower, follower.parts
         self._loops, self._reentry = run.host.loops, Reentry(run.host)
         self._snapshot, self.place = snapshot, snapshot.place
@@ -46,7 +55,13 @@ class Resume:
         self._is_unfinished = self._is_in_first_epoch = True
         self._rewound: list[object] = []
         self.notes = list(snapshot.notes)
-        self._parts.data.awaited = self._data
+        self._parts.data.await_resume(self._data)
+        self._reconciliation = Reconciliation(self._parts, snapshot)
+        self._has_same_seed = self._saved["global_seed"] is not None and self._saved["global_seed"] == os.environ.get(
+            "PL_GLOBAL_SEED"
+        )
+        self._fitting = DataFitting(run.host, self._parts.data, checkpoint)
+        self._world_size_before = saved_ranks
         # Lightning loads the weights first and converts the module to its precision after, which rounds doubles.
         saved = cast("Mapping[str, torch.Tensor]", checkpoint.get("state_dict", {}))
         singles = (name for name, each in self._tensors().items() if each.dtype == torch.float32)
@@ -60,6 +75,8 @@ class Resume:
 
     def after_loading(self) -> None:
         """Lightning has restored the module and the callbacks, and has called no start hook yet."""
+        with swallowing("copy the loaded weights"):
+            self._hooks.note_loaded_weights()
 
     def obstacle(self, header: Header | None, is_unfinished: bool) -> str | None:
         """Why Lightning's own resume has to serve after all. Empty if there is nothing left to train."""
@@ -76,15 +93,16 @@ class Resume:
         return None
 
     def abandon(self) -> None:
-        self._parts.data.awaited = None
+        self._hooks.drop_copies()
+        self._parts.data.await_resume(None)
         self._parts.data.loaders.start_over()  # their pass was begun while they were dormant
 
     def enter_fit_loop(self, world_size_before: int | None) -> None:
         self._reentry.take_over()
-        for name, tensor in self._tensors().items() if self._doubles else ():
+        for name, tensor in self._tensors().items():
             if name in self._doubles and tensor.shape == self._doubles[name].shape:
                 tensor.detach().copy_(self._doubles.pop(name))
-        self._parts.data.states_in_file = self._parts.data.loaders.take_saved_states()
+        self._fitting.take_states_in_file()
         self._fit_to_ranks(world_size_before or self._saved_ranks)
         self._loops.load_counters(self._saved.get("counters", {}))
         if self.place == "batch":  # a batch that had begun is done again
@@ -93,22 +111,32 @@ class Resume:
             self._reentry.take_back_epoch_end()
         self._saved["counters"] = self._loops.counters()
         # Lightning seeds the DistributedSampler of a reloaded loader with it.
-        if self._saved["global_seed"] is not None and not self._is_borrowed:
+        if self._saved["global_seed"] is not None and self._is_continuation and not self._is_borrowed:
             os.environ["PL_GLOBAL_SEED"] = self._saved["global_seed"]
 
     def _fit_to_ranks(self, before: int) -> None:
-        self._parts.data.world_size_before = before
+        self._world_size_before = before
         if before != self._trainer.world_size:
             self.notes.append(f"the world size was {before} and is now {self._trainer.world_size}")
         if self._saved_ranks != self._trainer.world_size:
             # All ranks must have the same logged values, or they would wait for each other's totals.
             self._snapshot.parts.pop("logged values", None)
+        if not self._is_borrowed:
+            return
         for name, part in self._parts.all.items():
-            if self._is_borrowed and part.is_of_one_rank:
+            if part.is_of_one_rank:
                 self._snapshot.parts.pop(name, None)
-        for stage in (self._data["train"], self._data["validation"]) if self._is_borrowed else ():
-            stage["loaders"] = list(map(approximation.borrowed, stage["loaders"]))
-            stage["build"] = stage["build"] and {"epoch": stage["build"]["epoch"], "belongings": {}}
+        for stage in (self._data["train"], self._data["validation"]):
+            stage["loaders"] = list(map(adapting.borrowed, stage["loaders"]))
+            stage["build"] = stage["build"] and {"epoch": stage["build"]["epoch"], "changes": {}}
+
+    @cached_property
+    def _script(self) -> ScriptComparison:
+        return self._reconciliation.compare(
+            is_continuation=self._is_continuation,
+            is_from_finished_run=not self._is_unfinished,
+            has_same_seed=self._has_same_seed,
+        )
 
     def starting_training(self) -> AbstractContextManager[None]:
         return self._reentry.as_in_stock(has_epoch_ended=self.place == "epoch end")
@@ -125,20 +153,24 @@ class Resume:
     def continue_run(self, rewound_loggers: list[object]) -> None:
         """The run's files go on too, and these loggers have been taken back to the checkpoint."""
         self._rewound = rewound_loggers
-        self._hooks.owes_last_file = True
+        self._hooks.owe_last_file()
 
     def enter_epoch(self) -> None:
         """In the place of the start of the epoch, or before it if that is what comes next."""
         trainer, parts = self._trainer, self._parts.all
+        self._reconciliation.apply(self._script, self.notes)
+        if self._is_continuation:
+            self._hooks.undo_swap_at_start()
         self._parts.data.rebuild(self._data)
         if self.place == "epoch":
             return self._load_all()
         if self.place != "epoch end":
             self._snapshot.load({name: parts[name] for name in ("modes", "attributes")}, [])
             self._parts.data.loaders.tell_samplers_the_epoch()
-            self._hooks.start_epoch_again()
+            self._hooks.start_epoch_again(self.notes)
             before, now = self._saved["accumulate_grad_batches"], trainer.accumulate_grad_batches
-            self.notes += [f"accumulate_grad_batches was {before} and is now {now}"] * (before != now)
+            if before != now:
+                self.notes.append(f"accumulate_grad_batches was {before} and is now {now}")
         return None
 
     def enter_batches(self, start_loaders: Callable[[], None]) -> None:
@@ -153,8 +185,17 @@ class Resume:
         parts = dict(self._parts.all)
         self._snapshot.load({"loops": parts.pop("loops")}, self.notes)
         # Not guarded: what fails here is the user's loader, and training could not go on either.
-        parts.pop("data").load_state_dict(self._data, self.notes)
+        fitted = self._fitting.fit(self._data, self._script, self._world_size_before, self.notes)
+        parts.pop("data").load_state_dict(fitted, self.notes)
         self._snapshot.load(parts, self.notes)
+        announce_reseeded(self._script)
+        self._hooks.drop_copies()
+        self._snapshot.parts.clear()
+
+    def _incomplete(self) -> set[int]:
+        """The ids of the receivers of hooks that have lost some state."""
+        roots = model_roots(self._trainer, self._host.lightning)
+        return {id(roots[str(path[0])]) for path in self._parts.attributes.lost if path[0] in roots}
 
     def finish_batch(self, report: Callable[[], None]) -> None:
         """Does what was left of the batch. ``report`` comes first, but may still learn what cannot be done."""
@@ -169,7 +210,7 @@ class Resume:
 
     @contextmanager
     def _ending_batch(self, report: Callable[[], None]) -> Iterator[None]:
-        with self._hooks.only_after(self._snapshot.saver, "on_train_batch_end", self.notes):
+        with self._hooks.only_after(self._snapshot.saver, "on_train_batch_end", self._incomplete(), self.notes):
             report()
             yield
 
@@ -177,7 +218,7 @@ class Resume:
     def _ending_validation(self) -> Iterator[None]:
         with (
             self._follower.before("validation"),  # for a save in the rest of the hook
-            self._hooks.only_after(self._snapshot.saver, "on_validation_end", self.notes),
+            self._hooks.only_after(self._snapshot.saver, "on_validation_end", self._incomplete(), self.notes),
         ):
             yield
 
@@ -187,12 +228,20 @@ class Resume:
         has_no_batch_left = self.place not in ("epoch", "loaders") and self._data["position"] is None
         with ExitStack() as undo:
             if is_first and self.place == "epoch end":
-                undo.enter_context(self._hooks.only_after(self._snapshot.saver, "on_train_epoch_end", self.notes))
+                undo.enter_context(
+                    self._hooks.only_after(self._snapshot.saver, "on_train_epoch_end", self._incomplete(), self.notes)
+                )
                 undo.enter_context(self._not_logged_twice())
-            elif is_first and has_no_batch_left and not self._parts.attributes.is_whole:
+            elif is_first and has_no_batch_left and self._would_fail_at_epoch_end():
                 # A list of step outputs that could not be restored would be empty, and crash the hook.
-                undo.enter_context(self._hooks.only_after(None, "on_train_epoch_end", self.notes))
+                # The callbacks that monitor what it logs would fail too.
+                undo.enter_context(self._hooks.only_after(None, "on_train_epoch_end", self._incomplete(), self.notes))
             yield
+
+    def _would_fail_at_epoch_end(self) -> bool:
+        hook, incomplete = "on_train_epoch_end", self._incomplete()
+        receivers = (each for each in self._host.receivers_of(hook) if id(each) in incomplete)
+        return self._reconciliation.has_lost_metrics or any(self._hooks.implements(each, hook) for each in receivers)
 
     def _not_logged_twice(self) -> AbstractContextManager[None]:
         """The saved run has most likely logged the row that follows a save. Only a log that was rewound lacks it."""

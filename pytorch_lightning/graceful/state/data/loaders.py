@@ -1,23 +1,27 @@
 """Follows a loader from pass to pass, by standing in for it inside Lightning's CombinedLoader."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from contextlib import suppress
-from typing import Literal, TypedDict, cast
+from typing import TypedDict, cast
 
 from ...base.torch_internals import loader_iterators
 from ...base.torch_internals.loader_iterators import LoaderIterator
+from ..changes import Changes, Leaf, Path, without_keys
+from ..comparison import ScriptComparison
 from ..component import SaveRequest
-from ..objects.attribute_values import MAX_DATA_BYTES
-from ..objects.restoring import Changes
-from ..objects.tracker import ObjectTracker, View
-from ..objects.walk import Path, Scope, name_of
+from ..objects.recording import DATA_LIMITS
+from ..objects.restoring import Restorer
+from ..objects.tracker import ObjectTracker
+from ..objects.walk import Scope, name_of
 from ..values import loads
+from . import contents
 from .own_states import OwnStates
 from .passes import (
     NEW_POOL,
     WORKERS_LOST,
     LoaderKind,
+    OwnState,
     Pass,
     PassState,
     PoolState,
@@ -35,22 +39,41 @@ Shape = dict[str, int | str | None]
 
 class LoaderState(TypedDict):
     shape: Shape
-    contents: dict[Path, object]
-    belongings: Changes
+    contents: dict[Path, Leaf]
+    """How the script had started the data."""
+    generator_starts: dict[Path, int] | None
+    """None in older formats."""
+    sampled: list[str]
+    """The attributes that were too many to be read whole."""
+    changes: Changes
     in_use: list[Path]
     # Within a pass
     current: PassState | None
     served: int
     # Between two
     workers: PoolState
-    own_state: bytes | Literal["in the file"] | None
+    own_state: OwnState
 
 
 class FollowedLoader:
-    def __init__(self, loader: Iterable[object], kind: LoaderKind, scope: Callable[[], Scope]) -> None:
-        self.loader, self.belongings = loader, ObjectTracker(lambda: {"data": loader}, scope)
-        self.belongings.take_baseline()
-        self.source = Source(loader, kind, self.belongings, OwnStates(self.belongings), scope)
+    def __init__(
+        self, loader: Iterable[object], kind: LoaderKind, scope: Callable[[], Scope], *, follows_workers: bool
+    ) -> None:
+        self.loader, self.tracker = loader, ObjectTracker(lambda: {"data": loader}, scope)
+        self.restorer = Restorer(self.tracker)
+        self._describing = contents.describing_paths(self.tracker.take_baseline())
+        self.source = Source(
+            loader=loader,
+            kind=kind,
+            tracker=self.tracker,
+            restorer=self.restorer,
+            own_states=OwnStates(self.tracker),
+            scope=scope,
+            follows_workers=follows_workers,
+        )
+        self.begins_elsewhere = False
+        """Whether the restored pass has begun with another batch than the saved one, and has skipped nothing."""
+        self._is_read_by_hooks = False
         self.is_dormant = False
         self.length: int | None = None
         self.has_loaded_own_state = False
@@ -79,7 +102,7 @@ class FollowedLoader:
         if self._passes:
             self.source.own_states.clear_marks()
         ending, opened = self._pass(), Pass(self.source, self._workers_to_revive)
-        self._lasting_iterators, self._iterators = self._same_iterators(), self.belongings.iterators()
+        self._lasting_iterators, self._iterators = self._same_iterators(), self.tracker.iterators
         self._passes += 1
         opened.open()
         self._workers_to_revive = NEW_POOL
@@ -92,15 +115,17 @@ class FollowedLoader:
             self._pass, self._served_before = lambda: None, 0
 
     def note_reset(self, iterator: LoaderIterator) -> None:
-        current = self._pass()
-        if self.source.opening is None and current is not None and current.built is iterator:
+        if self.source.opening is not None or loader_iterators.persistent_iterator(self.loader) is not iterator:
+            return
+        self._is_read_by_hooks = True
+        if (current := self._pass()) is not None and current.built is iterator:
             current.begin()
 
     def current_pass(self) -> Pass | None:
         return self._pass()
 
     def _same_iterators(self) -> list[Path]:
-        return [path for path, identity in self.belongings.iterators().items() if self._iterators.get(path) == identity]
+        return [path for path, identity in self.tracker.iterators.items() if self._iterators.get(path) == identity]
 
     # Saving
 
@@ -118,13 +143,19 @@ class FollowedLoader:
             "persistent_workers": loader_iterators.has_persistent_workers(loader),
         }
 
-    def _state(self, view: View, lasting: list[Path], saving: SaveRequest) -> LoaderState:
-        saving.notes += [f"{name_of(path)} is an iterator that goes on from epoch to epoch" for path in lasting]
+    def _state(self, changes: Changes, lasting: list[Path], saving: SaveRequest) -> LoaderState:
+        saving.notes += [
+            f"{name_of(without_keys(path))} is an iterator that goes on from epoch to epoch" for path in lasting
+        ]
+        if self._is_read_by_hooks:
+            saving.notes.append("a hook takes batches from a loader with persistent workers, which starts them over")
         if getattr(self.loader, "persistent_workers", False) and not loader_iterators.worker_count(self.loader):
             saving.notes.append(f"{type(self.loader).__name__} runs persistent workers in a way of its own")
         return LoaderState(
-            contents=self.belongings.contents(),
-            belongings=self.belongings.changes(view, min(saving.limit, MAX_DATA_BYTES)),
+            contents={},
+            generator_starts=self.tracker.baseline.generator_starts(),
+            sampled=self.tracker.baseline.sampled_names(),
+            changes=changes,
             in_use=self.source.own_states.in_use() if self.source.kind == "stateful" else [],
             shape=self.shape(may_ask=saving.is_ending and not saving.is_ordinary),
             current=None,
@@ -141,13 +172,22 @@ class FollowedLoader:
         if self.source.kind == "stateful" and current.is_exhausted and not (unused or current.held):
             state = self.freeze_between_passes()(saving)  # its own state is that of the next pass by now
         else:
-            state = self._state(self.belongings.look(), self._lasting_iterators, saving)
+            state = self._state(self.tracker.changes(DATA_LIMITS), self._lasting_iterators, saving)
             state["current"] = current.state(unused, saving)
         state["served"] = self._served_before + current.served - unused
+        return self._with_contents(state)
+
+    def _with_contents(self, state: LoaderState) -> LoaderState:
+        changes, pools = [state["changes"]], [state["workers"]]
+        if (current := state["current"]) is not None:
+            changes.append(current["origin"])
+            pools += [current["workers"], current["workers_at_start"]]
+        changes += [each for pool in pools for each in pool["states"] or () if each]
+        state["contents"] = contents.contents_of(self.tracker.baseline, self._describing, changes)
         return state
 
     def freeze_between_passes(self) -> Callable[[SaveRequest], LoaderState]:
-        view, passes, to_revive = self.belongings.look(), self._passes, self._workers_to_revive
+        changes, passes, to_revive = self.tracker.changes(DATA_LIMITS), self._passes, self._workers_to_revive
         lasting = self._same_iterators()
         running = loader_iterators.persistent_iterator(self.loader)
         seed, workers = None if running is None else loader_iterators.base_seed(running), worker_states_of(running)
@@ -155,7 +195,7 @@ class FollowedLoader:
         del running  # which this closure must not keep alive
 
         def finish(saving: SaveRequest) -> LoaderState:
-            state = self._state(view, lasting, saving)
+            state = self._state(changes, lasting, saving)
             state["workers"] = to_revive
             if is_running:
                 state["workers"] = PoolState(base_seed=seed, states=None, are_reused=True)
@@ -168,10 +208,14 @@ class FollowedLoader:
             if self.source.kind == "stateful":
                 state["own_state"] = own_state_of(self.loader, saving) if passes == self._passes else None
                 if state["own_state"] is None and self._has_state_between_passes():
-                    saving.notes.append(f"the state of {type(self.loader).__name__} between two epochs is not known")
-            return state
+                    saving.notes.append(self._unknown_state)
+            return self._with_contents(state)
 
         return finish
+
+    @property
+    def _unknown_state(self) -> str:
+        return f"the state of {type(self.loader).__name__} between two epochs is not known"
 
     def _has_state_between_passes(self) -> bool:
         # torchdata's state describes a pass. Only the dataset's part of it means anything for the next one.
@@ -186,13 +230,17 @@ class FollowedLoader:
         """Prepare the next ``iter``. ``in_file`` is the loader's state in Lightning's part of the checkpoint."""
         current, self._passes = saved["current"], 0
         stored = saved["own_state"] if current is None else current["own_state"]
-        own_state = loads(stored) if isinstance(stored, bytes) else stored and in_file
-        self.source.own_states.remember()
+        own_state = loads(stored) if isinstance(stored, bytes) else in_file if stored == "in the file" else None
+        if stored == "withheld" and current is None and self._has_state_between_passes():
+            notes.append(self._unknown_state)
+        if own_state is not None:
+            self.source.own_states.remember()
         if current is not None:
             reopening = Reopening(self.source, current, notes, watch)
             self._restored, self._served_before = reopening.reopen(own_state), saved["served"]
             self._pass, self._passes = weakref.ref(self._restored), 1
             self.has_loaded_own_state = reopening.has_loaded_own_state
+            self.begins_elsewhere = reopening.begins_elsewhere
         else:
             self._restore_between_passes(saved, own_state)
             if saved["served"]:  # it has run out before the epoch's other loaders
@@ -204,10 +252,11 @@ class FollowedLoader:
             if current is None:
                 # A loader may still need a state that it has put aside, but not a flag that it is within a pass.
                 self.source.own_states.clear_marks(only_flags=not loader_iterators.is_torchdata(self.loader))
+        self.source.own_states.forget()
 
     def _restore_between_passes(self, saved: LoaderState, own_state: object) -> None:
         loader_iterators.drop_iterator(self.loader)
-        self.belongings.restore(saved["belongings"], [])
+        self.restorer.restore(saved["changes"], [])
         self._workers_to_revive = saved["workers"]
         if own_state is None:
             return
@@ -221,7 +270,7 @@ class FollowedLoader:
             self._workers_to_revive = NEW_POOL
 
     def late_notes(self) -> Iterator[str]:
-        yield from self.belongings.late_notes()
+        yield from self.restorer.late_notes()
         current = self._pass()
         iterator = loader_iterators.persistent_iterator(self.loader) if current is None else current.built
         if (workers := worker_states_of(iterator)) is not None:
@@ -236,11 +285,10 @@ class FollowedLoader:
         changed = (name for name in now if before[name] not in (None, now[name]))
         return {name: f"a loader's {name} was {before[name]} and is now {now[name]}" for name in changed}
 
-    def other_contents(self, saved: LoaderState) -> Iterator[str]:
-        now = self.belongings.contents()
-        for path, checksum in saved["contents"].items():
-            if path not in saved["belongings"] and now.get(path, checksum) != checksum:
-                yield f"{name_of(path)} is not what it was, as after a random split with no seed"
+    def compare_contents(
+        self, saved: LoaderState, script: ScriptComparison, amounts_used: Collection[int]
+    ) -> contents.Differences:
+        return contents.compare(self.tracker, self.restorer, saved["contents"], saved["changes"], script, amounts_used)
 
 
 def _itself(loader: object) -> object:

@@ -10,21 +10,25 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...base.torch_internals import loader_iterators
 from ...base.torch_internals.loader_iterators import LoaderIterator
+from ..changes import Changes, Kind
 from ..component import SaveRequest
-from ..objects.attribute_values import MAX_DATA_BYTES
 from ..objects.fingerprints import Checks
-from ..objects.restoring import Changes
-from ..objects.tracker import ObjectTracker, View, global_entries
+from ..objects.recording import DATA_LIMITS
+from ..objects.restoring import Restorer
+from ..objects.tracker import ObjectTracker, global_changes
 from ..objects.walk import Scope
 from ..values import Unstorable, dumps
 from .own_states import OwnStates
 from .worker_states import MOST_AHEAD, StateLost, WorkerSetup, WorkerStates, worker_states_of
 
 LoaderKind = Literal["indexed", "stateful", "replayed"]
+OwnState = bytes | Literal["in the file", "withheld"] | None
+"""What a loader's ``state_dict`` gave. Lightning puts rank 0's into the file."""
 T = TypeVar("T")
 WORKERS_LOST = "the state of a loader's workers could not be saved"
 # A replay is faithful only with the random state before each fetch, since the steps between them draw too.
 _MOST_MARKS = 100
+_MOST_SAVED_IN_MARKS = 500
 
 
 @runtime_checkable
@@ -62,7 +66,7 @@ class PassState(TypedDict):
     """The checksum of the first so many batches, or of their indices."""
     workers_at_start: PoolState
     workers: PoolState
-    own_state: bytes | Literal["in the file"] | None
+    own_state: OwnState
     held: bytes | None
     """The batches ahead, which a loader's own state is past."""
 
@@ -70,22 +74,25 @@ class PassState(TypedDict):
 NEW_POOL = PoolState(base_seed=None, states=None, are_reused=False)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Source:
     """A loader, with what all of its passes need."""
 
     loader: Iterable[object]
     kind: LoaderKind
-    belongings: ObjectTracker
+    tracker: ObjectTracker
+    restorer: Restorer
     own_states: OwnStates
     scope: Callable[[], Scope]
     lookahead: int = 0
     """How many batches Lightning fetches before their step."""
     has_siblings: bool = False
+    follows_workers: bool = True
+    """False where no checkpoint can need their states."""
     opening: "Pass | None" = None
 
 
-def own_state_of(loader: object, saving: SaveRequest) -> bytes | Literal["in the file"] | None:
+def own_state_of(loader: object, saving: SaveRequest) -> OwnState:
     if saving.has_loader_states:
         return "in the file"
     with suppress(KeyError, Unstorable):
@@ -93,8 +100,23 @@ def own_state_of(loader: object, saving: SaveRequest) -> bytes | Literal["in the
     return None
 
 
+class _Skipping:
+    """Apart from the pass, since the iterator refers to it, and must not keep the pass alive."""
+
+    def __init__(self, saved_checks: dict[int, int]) -> None:
+        self.checks, self._saved_checks = Checks(), saved_checks
+        self.is_refused = False
+
+    def may_skip(self) -> bool:
+        self.is_refused = not self.checks.begins_as(self._saved_checks)
+        return not self.is_refused
+
+
 class Pass(Iterator[object]):
-    def __init__(self, source: Source, workers: PoolState = NEW_POOL, skip: int = 0) -> None:
+    def __init__(
+        self, source: Source, workers: PoolState = NEW_POOL, skip: int = 0, saved_checks: dict[int, int] | None = None
+    ) -> None:
+        """It skips only if it begins with the batch that ``saved_checks`` know."""
         self.source, self.loader, self.kind = source, source.loader, source.kind
         self.iterator: Iterator[object] = iter(())
         self.built: LoaderIterator | None = None
@@ -102,13 +124,14 @@ class Pass(Iterator[object]):
         self.held: deque[object] = deque()
         self.reports_warnings = False
         self._workers, self._skip = workers, skip
+        self._skipping = _Skipping(saved_checks or {})
         self.loaded_state: object | None = None
         """The loader's own, until the first fetch. Before that, a loader may not know it well enough to be asked."""
         self._undrawn: Changes = {}
         self._in_process = not loader_iterators.worker_count(self.loader)
         self._may_run_ahead = bool(source.lookahead or source.has_siblings)
         self._recent: deque[object] = deque()
-        self.checks = Checks()
+        self.checks = self._skipping.checks
         self.begin()
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -117,8 +140,7 @@ class Pass(Iterator[object]):
 
     def begin(self) -> None:
         """Also when a hook iterates a persistent loader, which starts our iterator over."""
-        self._origin: View = self.source.belongings.look()
-        self._origin_globals = global_entries()
+        self._origin = global_changes() | self.source.tracker.changes(DATA_LIMITS)
         self.first_fetch: Changes | None = None
         self.fetched = self._skipped = 0
         self.checks.restart({}, 0)
@@ -145,15 +167,17 @@ class Pass(Iterator[object]):
         if self._workers["base_seed"] is not None:
             loader_iterators.set_base_seed(iterator, self._workers["base_seed"])
         if self._workers["are_reused"]:  # reused workers need no new seed, so the one just drawn must not count
-            self.source.belongings.put_back(self._origin_globals | self._origin.generators)
-        self.source.belongings.put_back(self._undrawn)
+            kinds = (Kind.GLOBAL, Kind.GENERATOR)
+            self.source.restorer.put_back({path: each for path, each in self._origin.items() if each.kind in kinds})
+        self.source.restorer.put_back(self._undrawn)
         self._follow(iterator)
         count, collate_fn = loader_iterators.workers_of(iterator), vars(self.loader)["collate_fn"]
         # A replay takes new workers through the whole pass again, and needs nothing of the old ones.
-        if count and (self.kind != "replayed" or loader_iterators.has_persistent_workers(self.loader)):
+        is_needed = self.kind != "replayed" or loader_iterators.has_persistent_workers(self.loader)
+        if count and is_needed and self.source.follows_workers:
             # A loader that builds its iterator late has just told its dataset where to begin, and that must stay.
             is_told = self._has_begun and not loader_iterators.has_persistent_workers(self.loader)
-            baseline = None if is_told else self.source.belongings.baseline
+            baseline = None if is_told else self.source.tracker.baseline
             outlives = loader_iterators.outlives_loaded_state(self.loader)
             setup = WorkerSetup(count, collate_fn, self.source.scope, baseline, self.reports_warnings, outlives)
             WorkerStates(iterator, setup, self._workers["states"])
@@ -161,13 +185,15 @@ class Pass(Iterator[object]):
     def _follow(self, iterator: LoaderIterator) -> None:
         self.built = iterator
         if self.kind == "indexed":
-            loader_iterators.watch_indices(iterator, self._skip, self.checks.add_indices)
-            self.fetched = self._skipped = self._skip
+            loader_iterators.watch_indices(iterator, self._skip, self.checks.add_indices, self._skipping.may_skip)
 
-    def skip_ahead(self) -> None:
-        """Workers have done that already, as they were given their first tasks."""
+    def skip_ahead(self) -> bool:
+        """Workers have done that already, as they were given their first tasks. False if it has begun otherwise."""
         if self.built is not None:
             loader_iterators.skip_now(self.built)
+        if not self._skipping.is_refused:
+            self.fetched = self._skipped = self._skip
+        return not self._skipping.is_refused
 
     def fetch(self, is_served: bool = True) -> object:
         """A batch that is only replayed, or is to be held, is not served."""
@@ -198,13 +224,13 @@ class Pass(Iterator[object]):
         """A loader whose ``__iter__`` is a generator builds torch's iterator only now, and draws a seed for it."""
         self._has_begun = True
         if self.loaded_state is not None:  # the saved pass drew it long ago
-            self._undrawn, self.loaded_state = global_entries() | self.source.belongings.generator_states(), None
+            self._undrawn, self.loaded_state = global_changes() | self.source.tracker.generator_states(), None
         return self.while_opening(lambda: next(self.iterator))
 
     def _before_fetch(self) -> None:
         self.forget_used(self.source.lookahead)
         if self._is_marking:
-            self.marks.append(global_entries() | self.source.belongings.glance())
+            self.marks.append(global_changes() | self.source.tracker.quick_changes())
             self.first_fetch = self.first_fetch or self.marks[-1]  # samplers draw their order only now
 
     def _after_fetch(self, batch: object) -> None:
@@ -213,10 +239,10 @@ class Pass(Iterator[object]):
             if self.kind == "stateful" and self._may_run_ahead:
                 self._recent.append(batch)
         if self._in_process and self.fetched - self._skipped in (1, 2):
-            self.source.belongings.look()  # for generators that are made on first use
+            self.source.tracker.scan()  # for generators that are made on first use
         if self.kind == "indexed" and self.fetched - self._skipped == 2:
             # Marks would slow tiny steps down, and a loader that draws nothing needs none.
-            draws = self._in_process and self.marks[-1] != global_entries() | self.source.belongings.glance()
+            draws = self._in_process and self.marks[-1] != global_changes() | self.source.tracker.quick_changes()
             self._is_marking = self._in_process and (draws or self._may_run_ahead)
             self._only_counts = not self._is_marking
 
@@ -239,7 +265,7 @@ class Pass(Iterator[object]):
     def undo_failed_fetch(self) -> None:
         """The fetch will be repeated, so what it has drawn must not count."""
         if self.has_failed and self._is_marking and self.marks:
-            self.source.belongings.put_back(self.marks.pop())
+            self.source.restorer.put_back(self.marks.pop())
 
     def state(self, unused: int, saving: SaveRequest) -> PassState:
         """``unused`` counts the batches that were served but not trained on."""
@@ -251,10 +277,9 @@ class Pass(Iterator[object]):
         checked = self.fetched - ahead if self.kind == "indexed" else self.fetched
         at_start, workers = self._worker_states(ahead, saving.notes)
         return PassState(
-            origin=self._origin_globals
-            | self.source.belongings.changes(self._origin, min(saving.limit, MAX_DATA_BYTES)),
+            origin=self._origin,
             first_fetch=self.first_fetch,
-            marks=marks if saving.limit >= MAX_DATA_BYTES / 2 else marks[-MOST_AHEAD:],
+            marks=marks[-max(MOST_AHEAD + 1, _MOST_SAVED_IN_MARKS // len(marks[-1])) :] if marks else [],
             fetched=self.fetched,
             ahead=ahead,
             is_exhausted=self.is_exhausted,
@@ -290,7 +315,8 @@ class Pass(Iterator[object]):
         )
         at_start, now, states = seeded.copy(), seeded.copy(), worker_states_of(self.built)
         try:
-            if states is None and self._workers["are_reused"]:
+            is_unfollowed = self.kind != "replayed" and not self.source.follows_workers
+            if states is None and (self._workers["are_reused"] or is_unfollowed):
                 raise StateLost
             if states is not None and self.kind != "indexed":
                 at_start["states"] = states.at_start()

@@ -11,6 +11,7 @@ from copy import deepcopy
 from itertools import islice
 from typing import cast
 
+from ...base.log import note_swallowed
 from ...base.torch_internals import loader_iterators
 from ..values import Unstorable, loads
 from .passes import Pass, PassState, PoolState, Source, Stateful, is_stream
@@ -28,12 +29,16 @@ class Reopening:
         self._source, self._saved, self._notes, self._watch = source, saved, notes, watch
         self._name = type(getattr(source.loader, "dataset", source.loader)).__name__
         self.has_loaded_own_state = False
+        self.begins_elsewhere = False
+        """Then the data has moved on by itself, or is other data, and nothing is skipped."""
 
     def reopen(self, own_state: object | None) -> Pass:
         if own_state is None:
             opened, flaw = self._again()
         else:
             opened, flaw = self._by_own_state_if_sound(own_state)
+        if self.begins_elsewhere:
+            return opened
         if flaw:
             self._notes.append(flaw)
         if self._saved["is_exhausted"]:  # a sampler may draw as it ends, and must not do so later
@@ -43,29 +48,34 @@ class Reopening:
 
     def _new_pass(self, workers: PoolState, skip: int = 0) -> Pass:
         loader_iterators.drop_iterator(self._source.loader)
-        self._source.belongings.restore(self._saved["origin"], self._notes if self._source.kind == "indexed" else [])
-        return Pass(self._source, workers, skip)
+        self._source.restorer.restore(self._saved["origin"], self._notes if self._source.kind == "indexed" else [])
+        return Pass(self._source, workers, skip, self._saved["checks"])
 
     def _again(self) -> tuple[Pass, str | None]:
         """Skips what it can, and fetches the rest again."""
-        saved, belongings, is_indexed = self._saved, self._source.belongings, self._source.kind == "indexed"
+        saved, restorer, is_indexed = self._saved, self._source.restorer, self._source.kind == "indexed"
         used = saved["fetched"] - saved["ahead"]
         opened = self._new_pass(saved["workers"], used) if is_indexed else self._new_pass(saved["workers_at_start"])
         opened.open()
         if saved["first_fetch"] is not None:
-            belongings.put_back(saved["first_fetch"])
+            restorer.put_back(saved["first_fetch"])
             opened.first_fetch = saved["first_fetch"]
-        if is_indexed:
-            opened.skip_ahead()
+        other_batches = f"{self._name} gave other batches when it was replayed"
+        if is_indexed and not opened.skip_ahead():
+            self.begins_elsewhere = True
+            return opened, other_batches
         numbers, held = range(opened.fetched, saved["fetched"]), []
         try:
             for number in numbers if is_indexed else self._watch(numbers):
                 if (from_end := saved["fetched"] - number) <= len(saved["marks"]):
-                    belongings.put_back(saved["marks"][-from_end])
+                    restorer.put_back(saved["marks"][-from_end])
                 batch = opened.fetch(is_served=False)
-                held += [batch] * (number >= used)
-                if number == 0 and saved["own_state"] is not None and not opened.checks.agree_with(saved["checks"]):
-                    break
+                if number == 0 and not opened.checks.begins_as(saved["checks"]):
+                    self.begins_elsewhere = True
+                    opened.hold([batch])
+                    return opened, other_batches
+                if number >= used:
+                    held.append(batch)
         except StopIteration:
             return opened, f"{self._name} ended before the place where the run was stopped"
         opened.hold(held)
@@ -73,7 +83,7 @@ class Reopening:
             return opened, None
         if is_indexed:
             return opened, f"the sampler of {self._name} gave another order; it may draw while the model trains"
-        return opened, f"{self._name} gave other batches when it was replayed"
+        return opened, other_batches
 
     def _by_own_state_if_sound(self, state: object) -> tuple[Pass, str | None]:
         try:
@@ -81,18 +91,14 @@ class Reopening:
             if doubt is None or self._saved["fetched"] > MAX_OPTIONAL_REPLAY:
                 return self._by_own_state(state), doubt
         except Exception as error:
+            note_swallowed(error, "load a loader's own state")
             traceback.clear_frames(error.__traceback__)  # they hold the failed iterator, and so its workers
             self._forget_own_state()
-            opened, flaw = self._again_whole()
+            opened, flaw = self._again()
             return opened, flaw and f"the state of {self._name} failed to load ({error!r}), and {flaw}"
         self._forget_own_state()
         opened, flaw = self._again()
         return (opened, None) if flaw is None else (self._by_own_state(state), doubt)
-
-    def _again_whole(self) -> tuple[Pass, str | None]:
-        self._saved = self._saved.copy()
-        self._saved["own_state"] = None
-        return self._again()
 
     def _doubt_about(self, state: object) -> str | None:
         if self._held() is None:
@@ -116,6 +122,7 @@ class Reopening:
 
     def _by_own_state(self, state: object, is_trial: bool = False) -> Pass:
         opened = self._new_pass(self._saved["workers"])
+        self.begins_elsewhere = False
         opened.reports_warnings, self.has_loaded_own_state = is_trial, True
         cast("Stateful", opened.loader).load_state_dict(deepcopy(state))
         opened.open()

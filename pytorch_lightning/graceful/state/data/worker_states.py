@@ -10,7 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import Queue
@@ -19,17 +19,20 @@ from typing import NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ...base.log import swallowing
 from ...base.torch_internals import loader_iterators
 from ...base.torch_internals.loader_iterators import Inbox, LoaderIterator, Message
 from ...base.torch_internals.workers import wrap_worker_init
-from ..objects.attribute_values import MAX_DATA_BYTES, InitialValue
-from ..objects.restoring import Changes, Entry
-from ..objects.tracker import ObjectTracker, global_entries
-from ..objects.walk import Path, Scope
+from ..changes import Change, Changes, Kind, Path
+from ..objects.baseline import Baseline
+from ..objects.recording import DATA_LIMITS
+from ..objects.restoring import Restorer
+from ..objects.tracker import ObjectTracker, global_changes
+from ..objects.walk import Scope
 from .own_states import OwnStates
 
 _END_OF_DATA = sys.maxsize
-_LIGHT = ("global", "generator", "number")
+_LIGHT = (Kind.GLOBAL, Kind.GENERATOR, Kind.NUMBER)
 # Lightning prefetches one batch, and a stop can fall between two loaders' parts of the next.
 MOST_AHEAD = 2
 
@@ -41,7 +44,7 @@ class StateLost(Exception):
 class _News(NamedTuple):
     worker: int
     is_end: bool
-    changes: dict[Path, Entry | None]
+    changes: dict[Path, Change | None]
     notes: list[str]
     complaints: list[str]
 
@@ -84,11 +87,12 @@ class _Recorder:
         assert info is not None
         self._worker, self._is_stream = worker, isinstance(info.dataset, IterableDataset)
         roots = {"data": SimpleNamespace(dataset=info.dataset, collate_fn=self.setup.collate_fn)}
-        self._belongings = ObjectTracker(lambda: roots, lambda: replace(self.setup.scope(), skips_shared=True))
+        self._tracker = ObjectTracker(
+            lambda: roots, lambda: replace(self.setup.scope(), is_in_worker=True), self.setup.baseline
+        )
         if self.setup.baseline is None:
-            self._belongings.take_baseline()
-        else:
-            self._belongings.baseline = self.setup.baseline
+            self._tracker.take_baseline()
+        self._restorer = Restorer(self._tracker)
         self._sent: Changes = {}
         self._notes: list[str] = []
         self._complaints: list[str] = []
@@ -96,40 +100,40 @@ class _Recorder:
         if self.setup.reports_warnings:
             self._listening.__enter__()
         if self.initial is not None:
-            self._belongings.restore(self.initial, self._notes)
-        self._own_states = OwnStates(self._belongings)
+            self._restorer.restore(self.initial, self._notes)
+        self._own_states = OwnStates(self._tracker)
         if self.setup.outlives_own_state:
             self._own_states.remember()
-        self._look(is_between_passes=True)
+        self._scan(is_between_passes=True)
         self._put = self.results.put
         vars(self.results)["put"] = self._put_with_news
 
-    def _look(self, is_between_passes: bool) -> None:
+    def _scan(self, is_between_passes: bool) -> None:
         began = time.perf_counter()
-        changes = self._belongings.changes(self._belongings.look(), MAX_DATA_BYTES)
-        heavy = {path: entry for path, entry in changes.items() if entry[0] not in _LIGHT}
+        changes = self._tracker.changes(DATA_LIMITS)
+        heavy = {path: change for path, change in changes.items() if change.kind not in _LIGHT}
         if is_between_passes:
             self._heavy, self._batches = heavy, 0
-        for path, entry in heavy.items():
-            if self._is_stream or entry[0] not in ("value", "mutated"):
-                self._heavy[path] = entry
-            elif entry != self._heavy.get(path):  # too much to send with every batch
-                self._heavy[path] = ("note", "changes in a worker")
-        # Looking again finds generators that were made since. It gets 2% of the worker's time.
-        self._look_again_at = began + 50 * (time.perf_counter() - began)
+        for path, change in heavy.items():
+            if self._is_stream or change.kind not in (Kind.SINGLE, Kind.VALUE):
+                self._heavy[path] = change
+            elif change.state != self._heavy.get(path, Change(Kind.NOTE)).state:  # too much to send with every batch
+                self._heavy[path] = Change(Kind.NOTE, reason="changes in a worker")
+        # Scanning again finds generators that were made since. It gets 2% of the worker's time.
+        self._scan_again_at = began + 50 * (time.perf_counter() - began)
 
     def _put_with_news(self, message: Message) -> None:
         task, data = message
         is_end = loader_iterators.is_end_of_data(data)
         if isinstance(task, int) or loader_iterators.is_new_pass(task):
             self._batches += 1
-            with suppress(Exception):  # the main process then misses the news, and says so
+            with swallowing("tell a worker's state"):  # the main process then misses the news, and says so
                 if is_end or not isinstance(task, int):
                     self._own_states.clear_untouched_marks()
-                    self._look(is_between_passes=True)
-                elif self._batches in (1, 2, 4, 8) or time.perf_counter() > self._look_again_at:
-                    self._look(is_between_passes=False)
-                self._notes += self._belongings.late_notes()
+                    self._scan(is_between_passes=True)
+                elif self._batches in (1, 2, 4, 8) or time.perf_counter() > self._scan_again_at:
+                    self._scan(is_between_passes=False)
+                self._notes += self._restorer.late_notes()
                 task = _Task(task) if isinstance(task, int) else task
                 vars(task)["news"] = _News(self._worker, is_end, self._changes(), self._notes[:], self._complaints[:1])
                 self._notes.clear()
@@ -137,9 +141,9 @@ class _Recorder:
             self._own_states.note_marks(())
         self._put((task, data))
 
-    def _changes(self) -> dict[Path, Entry | None]:
-        before, self._sent = self._sent, self._heavy | global_entries() | self._belongings.glance()
-        changed = {path: entry for path, entry in self._sent.items() if before.get(path) != entry}
+    def _changes(self) -> dict[Path, Change | None]:
+        before, self._sent = self._sent, self._heavy | global_changes() | self._tracker.quick_changes()
+        changed = {path: change for path, change in self._sent.items() if before.get(path) != change}
         return {**dict.fromkeys(before.keys() - self._sent.keys()), **changed}
 
 
@@ -147,7 +151,7 @@ class WorkerSetup(NamedTuple):
     workers: int
     collate_fn: object
     scope: Callable[[], Scope]
-    baseline: dict[Path, InitialValue] | None
+    baseline: Baseline | None
     """None for the state in which each worker begins."""
     reports_warnings: bool
     outlives_own_state: bool
@@ -165,7 +169,7 @@ class _Log:
 
     def add(self, task: int | None, news: _News, taken: int) -> None:
         merged = self.latest | news.changes
-        self.latest = {path: entry for path, entry in merged.items() if entry is not None}
+        self.latest = {path: change for path, change in merged.items() if change is not None}
         if task is None:
             self.at_start = self.settled = self.latest
             self.recent.clear()

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from ...base.torch_internals.objects import module_entries
-from . import fingerprints
-from .in_place import Kept, Member, address_of, is_in_memory, is_mutable
-from .walk import MISSING, Path, Slot, type_is
+from ..changes import Kept, Path
+from .in_place import Member, address_of, is_in_memory, is_mutable
+from .signatures import digest_of
+from .walk import MISSING, type_is
 
 Window = tuple[tuple[int, ...], tuple[int, ...], int, bool]
 """A view's shape, strides and offset in another tensor or array, and whether gradients flow through it."""
@@ -39,7 +40,8 @@ class _Origins:
         self._objects.setdefault(id(part), path)
         if isinstance(part, torch.Tensor) and part.numel() and part.is_contiguous():
             sharing = self._by_storage[part.untyped_storage().data_ptr()]
-            sharing += [(path, part)] * (len(sharing) < 16)
+            if len(sharing) < 16:
+                sharing.append((path, part))
 
     def of(self, part: object) -> tuple[Path, Window | None] | None:
         if id(part) in self._objects:
@@ -55,19 +57,21 @@ class _Origins:
         return None
 
 
-def find(stored: list[Stored], others: Iterable[Slot]) -> Iterator[tuple[object, ...]]:
+def find(stored: list[Stored], others: Iterable[tuple[Path, object]]) -> Iterator[tuple[object, ...]]:
     """Each alias among the parts that will be restored as copies, as a plain tuple."""
     parts = [(each.path, keys, part, keys in each.kept) for each in stored for keys, part in each.parts]
     copies = sorted((each for each in parts if not each[3]), key=lambda each: len(each[1]))
-    origins = _Origins()
-    for slot in others if copies else ():
-        if type_is(slot.value, torch.nn.Module):
-            for name, entry, _ in module_entries(slot.value, is_apart=True):
+    if not copies:
+        return
+    origins, has_tensors = _Origins(), any(isinstance(each[2], torch.Tensor) for each in copies)
+    for path, value in others:
+        if has_tensors and type_is(value, torch.nn.Module):
+            for name, entry, _ in module_entries(value, is_apart=True):
                 if is_in_memory(entry):
-                    origins.add((*slot.path, name), entry)
-        elif is_mutable(slot.value):
-            origins.add(slot.path, slot.value)
-    for path, keys, part, is_kept in parts if copies else ():
+                    origins.add((*path, name), entry)
+        elif is_mutable(value):
+            origins.add(path, value)
+    for path, keys, part, is_kept in parts:
         if is_kept:
             origins.add((*path, *keys), part)
     for path, keys, part, _ in copies:
@@ -82,7 +86,7 @@ def in_place_of(copy: object, origin: object, window: Window | None) -> object:
     if window is not None:
         origin = _view(origin, window, like=copy)
     contents = origin.detach() if is_in_memory(origin) else origin
-    return origin if fingerprints.of_attribute(contents) == fingerprints.of_attribute(copy) else MISSING
+    return origin if digest_of(contents) == digest_of(copy) else MISSING
 
 
 def _view(whole: object, window: Window, like: object) -> object:

@@ -11,10 +11,13 @@ from fractions import Fraction
 from itertools import islice
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ...base.log import swallowing
+from ..changes import Detail, Digest
 from ..values import SCALARS, is_dense, tensor_bytes
 
 _CODE = (type, FunctionType, MethodType, BuiltinFunctionType)
@@ -23,14 +26,45 @@ NAMED = (*_CODE, *_PRINTABLE, Enum, PurePath, bytearray, array)
 """Values that a checkpoint does not hold, and that can still be told apart."""
 
 
+class _Reach(NamedTuple):
+    numbers: int
+    """Of each array."""
+    items: int
+    """Of each container."""
+    whole_bytes: int = 0
+    """An array does not count its changes as a tensor does, so arrays are read whole up to this."""
+    reads_devices: bool = False
+    enters_objects: bool = False
+
+
+_OF_BATCH = _Reach(numbers=64, items=16, enters_objects=True)
+_REACHES = {
+    Detail.FULL: _Reach(numbers=2**16, items=2**10, whole_bytes=16_000_000, reads_devices=True),
+    Detail.DATA: _Reach(numbers=2**16, items=2**10, whole_bytes=1_000_000),
+    Detail.SAMPLE: _Reach(numbers=64, items=8, reads_devices=True),
+    Detail.DATA_SAMPLE: _Reach(numbers=64, items=8),
+}
+# A unit of work is what one plain value takes, which is about a microsecond.
+_BYTES_PER_UNIT, _UNITS_PER_ARRAY = 1024, 10
+
+
 def of_batch(batch: object, earlier: int = 0) -> int:
     """Takes microseconds, and never waits for an accelerator."""
-    return _Sampler(numbers=64, items=16, is_batch=True).checksum(batch, earlier)
+    return _Sampler(_OF_BATCH).checksum(batch, earlier)
 
 
-def of_attribute(value: object, whole_bytes: int = 0) -> int:
-    """An array does not count its changes as a tensor does, so up to ``whole_bytes`` of arrays are read whole."""
-    return _Sampler(numbers=2**16, items=2**10, is_batch=False, whole_bytes=whole_bytes).checksum(value, 0)
+def of_attribute(value: object) -> int:
+    return read(value, Detail.FULL)[0].checksum
+
+
+def read(value: object, detail: Detail) -> tuple[Digest, int]:
+    """Its digest, and the units of work that it took."""
+    sampler = _Sampler(_REACHES[detail])
+    return Digest(sampler.checksum(value, 0), sampler.folders, 0, detail), sampler.work
+
+
+def is_read_whole(tensor: torch.Tensor, detail: Detail) -> bool:
+    return tensor.numel() <= _REACHES[detail].numbers and (detail.reads_devices or tensor.is_cpu)
 
 
 class Checks:
@@ -46,7 +80,7 @@ class Checks:
 
     def add(self, batch: object) -> None:
         checksum = self._recent[-1]
-        with suppress(Exception):
+        with swallowing("take the checksum of a batch"):
             checksum = of_batch(batch, checksum & 0xFFFFFFFF)
         self._recent.append(checksum)
         self._count += 1
@@ -72,22 +106,27 @@ class Checks:
             known[count] = self._recent[count - self._count - 1]
         return known
 
+    def begins_as(self, saved: dict[int, int]) -> bool:
+        return self._first is None or saved.get(1, self._first) == self._first
+
     def agree_with(self, saved: dict[int, int]) -> bool:
         return all(self.up_to(count).get(count, checksum) == checksum for count, checksum in saved.items())
 
 
 class _Sampler:
-    """Reads evenly spaced ``numbers`` of each array, and ``items`` of each container. Other objects count by type."""
+    """Reads evenly spaced numbers of each array, and items of each container. Other objects count by their type."""
 
-    def __init__(self, numbers: int, items: int, is_batch: bool, whole_bytes: int = 0) -> None:
-        self._numbers, self._items, self._is_batch = numbers, items, is_batch
-        self._whole_bytes_left = whole_bytes
-        self._values_left = 4 * items
-        self._numbers_left = 16 * numbers
+    def __init__(self, reach: _Reach) -> None:
+        self._reach, self._numbers, self._items = reach, reach.numbers, reach.items
+        self._whole_bytes_left = reach.whole_bytes
+        self._values_left = 4 * reach.items
+        self._numbers_left = 16 * reach.numbers
+        self.folders = self.work = 0
 
     def checksum(self, value: object, checksum: int) -> int:
         for piece in self._pieces(value, depth=6):
             checksum = zlib.crc32(piece if isinstance(piece, bytes) else piece.encode(errors="replace"), checksum)
+            self.work += 1 + len(piece) // _BYTES_PER_UNIT
         return checksum
 
     def _pieces(self, value: object, depth: int) -> Iterator[bytes | str]:
@@ -96,28 +135,33 @@ class _Sampler:
         if kind in SCALARS:
             yield self._scalar(value)
         elif issubclass(kind, torch.Tensor | np.ndarray | np.generic):
+            self.work += _UNITS_PER_ARRAY
             yield from self._array(value)
         elif issubclass(kind, list | tuple | deque | set | frozenset | dict | UserDict):
             yield from self._container(value, depth)
         elif issubclass(kind, NAMED):
+            if isinstance(value, PurePath):
+                self._scalar(str(value))
             yield _name(value)
-        elif self._is_batch and depth and hasattr(value, "__dict__"):
+        elif self._reach.enters_objects and depth and hasattr(value, "__dict__"):
             yield from self._pieces(vars(value), depth - 1)
         else:
             yield kind.__name__
 
     def _scalar(self, value: object) -> bytes | str:
-        if isinstance(value, str):  # a file is the same one in another folder, such as a temporary one
-            return value[-256:].rpartition("/")[2]
+        if isinstance(value, str):  # a file can be the same one in another folder, such as a temporary one
+            name = value[-256:].rpartition("/")[2]
+            if len(name) < len(value):
+                rest = value[: min(len(value) - len(name), 2**16)]
+                self.folders = zlib.crc32(rest.encode(errors="replace"), self.folders)
+            return name
         return value[:256] if isinstance(value, bytes) else repr(value)
 
     def _array(self, value: object) -> Iterator[bytes | str]:
         if is_dense(value):
             yield str(tuple(value.shape))
-            if value.is_cpu or not self._is_batch:
-                flat = value.detach().view(-1) if value.is_contiguous() else value.detach()
-                places = self._places(value.numel())
-                yield tensor_bytes(flat[:: places.step] if flat.dim() == 1 else flat.take(_as_tensor(places, value)))
+            if value.is_cpu or self._reach.reads_devices:
+                yield tensor_bytes(spaced_numbers(value, self._places(value.numel()).step))
         elif isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.memmap):
             yield str(value.shape)
             if value.dtype.hasobject:
@@ -141,6 +185,7 @@ class _Sampler:
         if isinstance(value, list | tuple):
             if value and type(value[0]) in (int, float):
                 with suppress(ValueError, TypeError, OverflowError, RuntimeError):
+                    self.work += min(len(value), self._numbers) // 16
                     yield np.array(value[:: self._places(len(value)).step], np.float64).tobytes()
                     return
             items = list(value[:: len(value) // self._items + 1])
@@ -162,5 +207,15 @@ def _name(value: object) -> bytes | str:
     return repr(value) if isinstance(value, _PRINTABLE) else str(getattr(value, "__qualname__", ""))
 
 
-def _as_tensor(places: range, beside: torch.Tensor) -> torch.Tensor:
-    return torch.arange(places.start, places.stop, places.step, device=beside.device)
+def spaced_numbers(tensor: torch.Tensor, step: int) -> torch.Tensor:
+    """Every ``step``th, without a copy of the whole. ``take`` would do that too, but MPS lacks it."""
+    tensor = tensor.detach()
+    if step == 1:
+        return tensor
+    if tensor.is_contiguous():
+        return tensor.view(-1)[::step]
+    places, indices = torch.arange(0, tensor.numel(), step), []
+    for size in reversed(tensor.shape):
+        indices.append((places % size).to(tensor.device))
+        places = places // size
+    return tensor[tuple(reversed(indices))]

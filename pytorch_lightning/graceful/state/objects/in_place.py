@@ -9,8 +9,9 @@ from typing import TypeGuard
 import numpy as np
 import torch
 
+from ..changes import DictKey, Kept, Path
 from ..values import CONTAINERS, SCALARS, is_dense, is_derived, is_trained
-from .walk import MAX_PARTS, Path, Slot, child, type_is
+from .walk import MAX_PARTS, Slot, assign, child, type_is
 
 MAX_ITEMS = 10_000
 _KEYS = SCALARS | {tuple}
@@ -19,8 +20,6 @@ Member = tuple[Path, object]
 """With its keys inside the attribute."""
 Addresses = dict[Path, tuple[int, int]]
 """For each part that can change: the object's id, and where its numbers are."""
-Kept = dict[Path, bool]
-"""The parts that are the objects that they were, each with whether its numbers are still in the same memory."""
 
 
 def is_in_memory(value: object) -> TypeGuard[torch.Tensor]:
@@ -47,11 +46,11 @@ def mutable_parts(value: object, items_left: int) -> Iterator[Member]:
             items = list(islice(part.items() if isinstance(part, dict) else enumerate(part), items_left))
             items_left -= len(items)
             inner = ((key, item) for key, item in items if type(key) in _KEYS and type(item) not in SCALARS)
-            queue += (((*keys, key), item) for key, item in inner)
+            queue += (((*keys, DictKey(key) if type(key) is str else key), item) for key, item in inner)
 
 
-def addresses(slot: Slot) -> Addresses:
-    return {keys: (id(part), address_of(part)) for keys, part in mutable_parts(slot.value, item_bound(slot))}
+def addresses(value: object, most_items: int) -> Addresses:
+    return {keys: (id(part), address_of(part)) for keys, part in mutable_parts(value, most_items)}
 
 
 def address_of(part: object) -> int:
@@ -85,8 +84,9 @@ def with_part(container: object, keys: Path, part: object) -> object:
         return part
     item = with_part(child(container, keys[0]), keys[1:], part)
     if isinstance(container, tuple):
-        return tuple(item if index == keys[0] else each for index, each in enumerate(container))
-    container[keys[0]] = item  # type: ignore[index]
+        items = (item if index == keys[0] else each for index, each in enumerate(container))
+        return tuple.__new__(type(container), items)
+    assign(container, keys[0], item)
     return container
 
 
@@ -116,7 +116,7 @@ def _overwrite_tensor(current: torch.Tensor, value: torch.Tensor, is_same_memory
         if is_derived(value) and not current.requires_grad:
             with torch.enable_grad():
                 current.copy_(value)
-        elif not torch.equal(current, value):  # an expanded tensor, for one, cannot be written to
+        elif not (current.is_meta or torch.equal(current, value)):  # an expanded tensor, for one, cannot be written to
             current.detach().copy_(value.detach())
         return True
     if is_trained(current) or type_is(current, torch.nn.Parameter):

@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .walk import Path, Slot, assign, attributes_of
+from ..changes import Path
+from .walk import Slot, assign, attributes_of
 
 
 class Stamp(NamedTuple):

@@ -1,6 +1,5 @@
-"""How long a stop and an autosave take, beside a raw write. Usage: large_model.py [GIGABYTES [ROUNDS]]"""
+"""How long a stop takes, beside a raw write. Usage: large_model.py [GIGABYTES [ROUNDS]]"""
 
-import itertools
 import os
 import statistics
 import sys
@@ -78,26 +77,6 @@ def stop(model: Large) -> Stop:
     return Stop(stepped - signalled, ended - signalled)
 
 
-def autosave_pauses(model: Large, count: int) -> list[float]:
-    """The gaps between two steps in which a checkpoint appeared."""
-    seen: list[set[tuple[Path, int]]] = []
-
-    def saves() -> list[int]:
-        return [step for step, (before, after) in enumerate(itertools.pairwise(seen)) if after - before]
-
-    def look(trainer: pl.Trainer, *_: object) -> None:
-        seen.append({(path, path.stat().st_mtime_ns) for path in Path().rglob("*.ckpt")})
-        trainer.should_stop = len(saves()) >= count
-
-    trainer = make_trainer(
-        pl.callbacks.LambdaCallback(on_train_batch_start=look), enable_checkpointing=False, max_epochs=1
-    )
-    os.sync()
-    trainer.fit(model, loader(400))
-    assert len(saves()) >= count, "the run ended without enough autosaves"
-    return [model.steps[step + 1][0] - model.steps[step][1] for step in saves()]
-
-
 def _saved_bytes() -> int:
     return sum(path.stat().st_size for path in Path().rglob("*.ckpt"))
 
@@ -105,13 +84,11 @@ def _saved_bytes() -> int:
 def main(gigabytes: float = 1, rounds: float = 5) -> None:
     model = Large(gigabytes)
     writes, stops = zip(*((measure(raw_write, model), measure(stop, model)) for _ in range(int(rounds))), strict=True)
-    pauses = measure(autosave_pauses, model, int(rounds), env={"PL_GRACEFUL_AUTOSAVE": "1s"})
     times = {
         "A raw write and `fsync`": writes,
         "From Ctrl+C to the end of `fit`": [each.whole for each in stops],
         "The step that it finishes": [each.step for each in stops],
         "The rest: saving and shutting down": [each.whole - each.step for each in stops],
-        "The pause for one autosave": pauses,
     }
     raw = statistics.median(writes)
     rows = [[name, spread(seconds, 2), f"{statistics.median(seconds) / raw:.2f}"] for name, seconds in times.items()]

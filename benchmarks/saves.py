@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import MODES, scratch_directory, spread
+from harness import MODES, print_table, scratch_directory, spread
 
 # isort: split
 import torch
@@ -33,19 +33,38 @@ def save(checkpoint: dict[str, torch.Tensor]) -> tuple[float, float, float]:
     return returned - start, time.perf_counter() - start, peak_megabytes() - before
 
 
+def write_raw(checkpoint: dict[str, torch.Tensor]) -> tuple[float, float, float]:
+    """Also through a new file, since overwriting one needs no new blocks or pages."""
+    os.sync()
+    start = time.perf_counter()
+    with open("raw", "wb") as file:
+        for tensor in checkpoint.values():
+            file.write(tensor.numpy())
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace("raw", "last.ckpt")
+    seconds = time.perf_counter() - start
+    return seconds, seconds, 0
+
+
 def main(gigabytes: float = 1, rounds: float = 5) -> None:
     checkpoint = {str(number): torch.rand(int(gigabytes * 1e9 / 4 / TENSORS)) for number in range(TENSORS)}
-    results = {mode: [] for mode in MODES}
+    results = {mode: [] for mode in ("raw", *MODES)}
     with scratch_directory():
         Fork(save, checkpoint).result(600)  # every measured save replaces a file
         for _ in range(int(rounds)):
+            results["raw"].append(Fork(write_raw, checkpoint).result(600))
             for mode, environment in MODES.items():
                 results[mode].append(Fork(save, checkpoint, env=environment).result(600))
-    print(f"| Saving {gigabytes:g} GB | Seconds until it returns | Seconds until it is on disk | Extra memory, MB |")
-    print("|---|---|---|---|")
+    rows = []
     for mode, saves in results.items():
         returned, on_disk, memory = zip(*saves, strict=True)
-        print(f"| {mode} | {spread(returned, 2)} | {spread(on_disk, 2)} | {spread(memory, 0)} |")
+        ratios = [
+            [one[0] / other[0] for one, other in zip(saves, results[base], strict=True)] for base in ("stock", "raw")
+        ]
+        rows.append([mode, *(spread(each, 2) for each in (returned, *ratios, on_disk)), spread(memory, 0)])
+    header = ["", "Seconds until it returns", "In stock's", "In raw writes", "Seconds until on disk", "Extra MB"]
+    print_table(f"Saving {gigabytes:g} GB", header, rows)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ def test_a_script_that_fails_only_when_resumed_is_not_exact():
 def test_the_real_files_are_neither_read_nor_touched_and_no_logger_starts():
     Path("saved").mkdir()
     Path("saved/last.ckpt").write_text("reading this would fail")
+    os.environ.update(PL_GRACEFUL_RESUME="abc123", PL_GRACEFUL_STATE_DIR="state")
     status, said = check("files", max_epochs=2)
     assert status == 0, said
     assert sorted(map(str, Path().rglob("*"))) == ["saved", "saved/last.ckpt"]

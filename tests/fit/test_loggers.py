@@ -1,15 +1,22 @@
 """A continued run's log is that of a run that was never killed. `make test-loggers` installs the other loggers."""
 
 import csv
+import json
 import os
 import shutil
 import signal
+import sys
+import uuid
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from lightning_graceful.lightning.internals.loggers import continuing
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
@@ -27,6 +34,9 @@ OFFLINE = {
     "WANDB__DISABLE_META": "true",
     "WANDB__DISABLE_MACHINE_INFO": "true",
 }
+
+
+OPTIONS = {"log_every_n_steps": 2, "max_epochs": 3}
 
 
 def needs(module):
@@ -60,7 +70,7 @@ def fit(make_logger, stop_at=0, signum=signal.SIGKILL, dirpath=None, make_model=
     torch.manual_seed(0)
     saver = ModelCheckpoint(dirpath, every_n_train_steps=3)
     stop = At("on_before_backward", lambda: signal_self(signum), stop_at)
-    trainer = make_trainer(saver, stop, logger=make_logger(), log_every_n_steps=2, max_epochs=3)
+    trainer = make_trainer(saver, stop, logger=make_logger(), **OPTIONS)
     if reads_log_dir:
         print(trainer.log_dir)
     with warnings.catch_warnings(record=True) as caught:
@@ -138,17 +148,142 @@ def test_the_version_is_kept_when_checkpoints_lie_elsewhere_unless_another_run_h
     assert read("logs/version_0") == others
 
 
+def side_files(directory):
+    return sorted(Path(directory).glob(".*superseded*"))
+
+
+@FILE_LOGGERS
+def test_what_a_test_logged_after_a_stop_stays_also_across_a_kill(logger, read):
+    def stop_and_test():
+        stop = At("on_before_backward", lambda: signal_self(signal.SIGTERM), 5)
+        trainer = make_trainer(ModelCheckpoint(every_n_train_steps=3), stop, logger=logger("logs", ""), **OPTIONS)
+        torch.manual_seed(0)
+        with suppress(SystemExit):
+            trainer.fit(Talkative(), loader(), loader(8))
+        trainer.logger.log_metrics({"test_score": 7.0}, step=5)
+        trainer.logger.finalize("success")
+
+    in_new_process(stop_and_test)
+    killed(lambda: logger("logs", ""), 1)
+    killed(lambda: logger("logs", ""), 4)
+    in_new_process(fit, lambda: logger("logs", ""))
+    found = read("logs/version_0")
+    if logger is CSVLogger:
+        assert [row["test_score"] for row in found if row["test_score"]] == ["7.0"]
+        found = [row for row in found if not row.pop("test_score")]
+    else:
+        assert found.pop((".", "test_score")) == [(5, 7.0)]
+    assert found == reference(logger, read)
+
+
+@needs("tensorboard")
+def test_another_runs_events_in_the_same_directory_stay():
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter("logs/both") as other:
+        killed(lambda: TensorBoardLogger("logs", "", "both"), 6)
+        other.add_scalar("other", 1.0, 1)
+    with SummaryWriter("logs/both") as other:
+        other.add_scalar("other", 2.0, 2)
+    in_new_process(fit, lambda: TensorBoardLogger("logs", "", "both"))
+    found = events("logs/both")
+    assert found.pop((".", "other")) == [(1, 1.0), (2, 2.0)] and found == reference(TensorBoardLogger, events)
+
+
+@pytest.mark.short
+def test_rows_that_are_taken_out_are_kept_and_a_plain_stop_takes_none():
+    def make_logger():
+        return CSVLogger("logs", "")
+
+    Fork(fit, make_logger, 3, signal.SIGTERM, dirpath="saved").wait()
+    killed(make_logger, 3, dirpath="saved")
+    assert os.listdir("logs") == ["version_0"] and not side_files("logs/version_0")
+    before = csv_rows("logs/version_0")
+    in_new_process(fit, make_logger, dirpath="saved")
+    (side,) = side_files("logs/version_0")
+    with side.open(newline="") as file:
+        taken = list(csv.DictReader(file))
+    assert taken and taken == before[-len(taken) :]
+
+
+def started(logger):
+    logger.log_metrics({"secret": np.float32(1)}, step=0)
+    logger.save()
+    return make_trainer(logger=logger)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("version", [np.int64(3), uuid.UUID(int=1), np.str_("secret")], ids=type)
+def test_a_position_is_plain_and_a_moved_run_gets_its_directory_back(version):
+    old = started(CSVLogger("old", version=version))
+    (position,) = positions = continuing.log_positions(old)
+    assert type(position["version"]) in (int, str) and json.loads(json.dumps(positions)) == positions
+    assert "secret" not in json.dumps(continuing.public_positions(positions))
+    new = started(CSVLogger("new", version="today"))
+    continuing.relocate_logs(new, continuing.log_roots(old))
+    continuing.continue_logs(new, positions, "elsewhere")
+    assert new.logger.log_dir == old.logger.log_dir and len(csv_rows(old.logger.log_dir)) == 1
+
+
+@pytest.mark.short
+def test_a_public_position_continues_a_log_around_the_checkpoint_and_cuts_nothing():
+    old = started(CSVLogger("logs", ""))
+    positions = continuing.public_positions(continuing.log_positions(old))
+    started(old.logger)
+    for directory, version in (("logs/version_0/checkpoints", 0), ("elsewhere", 1)):
+        new = make_trainer(logger=CSVLogger("logs", ""))
+        continuing.continue_logs(new, positions, directory)
+        continuing.rewind_logs(new, positions, {})
+        assert new.logger.version == version and len(csv_rows("logs/version_0")) == 2
+
+
+@pytest.mark.short
+def test_a_csv_log_whose_columns_are_unchanged_is_not_parsed():
+    def counting(*args, original=csv.reader):
+        for record in original(*args):
+            parsed.append(record)
+            yield record
+
+    trainer, parsed = started(CSVLogger("logs", "")), []
+    with open("logs/version_0/metrics.csv", "ab") as file:
+        file.write(b"1,1\r\n" * 1000)
+    positions = continuing.log_positions(trainer)
+    started(trainer.logger)
+    original, csv.reader = csv.reader, counting
+    continuing.rewind_logs(trainer, positions, {})
+    csv.reader = original
+    assert len(parsed) < 10 and len(csv_rows("logs/version_0")) == 1001
+
+
+@pytest.mark.short
+def test_a_deleted_wandb_run_makes_way_for_a_new_one():
+    def init(id=None, **_):
+        if id == "deleted":
+            raise RuntimeError("run deleted was previously created and deleted; try a new run id")
+        return SimpleNamespace(id="new")
+
+    sys.modules["wandb"] = SimpleNamespace(init=init, run=None)
+    sys.modules["wandb.sdk.lib"] = SimpleNamespace(RunDisabled=dict)
+    sys.modules["wandb.wandb_run"] = SimpleNamespace(Run=dict)
+    sys.modules[WandbLogger.__module__]._WANDB_AVAILABLE = True
+    trainer = make_trainer(logger=WandbLogger())
+    with pytest.warns(UserWarning, match="goes on in a new run"):
+        continuing.continue_logs(trainer, [{"kind": "WandbLog", "version": "deleted"}], "saved")
+    assert trainer.logger.experiment.id == "new"
+
+
 def test_a_row_cut_in_two_is_dropped_and_lost_rows_are_reported():
     killed(lambda: CSVLogger("logs", ""), 9)
-    shutil.copytree("logs", "short")
+    shutil.copytree(".", copy := f"{os.getcwd()}-copy")
     with open("logs/version_0/metrics.csv", "ab") as file:
         file.write(b'1,"\xc3')
     in_new_process(fit, lambda: CSVLogger("logs", ""))
     assert csv_rows("logs/version_0") == reference(CSVLogger, csv_rows)
-    os.truncate("short/version_0/metrics.csv", 0)
-    _, warned = in_new_process(fit, lambda: CSVLogger("short", ""))
+    os.chdir(copy)
+    os.truncate("logs/version_0/metrics.csv", 0)
+    _, warned = in_new_process(fit, lambda: CSVLogger("logs", ""))
     assert [text for text in warned if "metrics.csv lacks some" in text]
-    assert csv_rows("short/version_0")[-1]["step"] == "11"
+    assert csv_rows("logs/version_0")[-1]["step"] == "11"
 
 
 @needs("mlflow")

@@ -246,14 +246,13 @@ def test_the_automatic_interval_follows_the_time_of_a_save(seconds, interval):
     from lightning_graceful.lightning.saving import autosave
 
     now = [0]
-    autosave.time = type("Clock", (), {"monotonic": lambda: now[0]})
 
     def save():
         saves.append(now[0])
         now[0] += seconds
 
     for broadcast in (None, lambda batches: batches):
-        schedule, saves = autosave.Schedule("auto", broadcast), []
+        schedule, saves = autosave.Schedule("auto", broadcast, lambda: now[0]), []
         while len(saves) < 2:
             now[0] += 1
             schedule.save_if_due(save)

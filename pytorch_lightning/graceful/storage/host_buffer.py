@@ -1,5 +1,6 @@
 """Memory that holds a checkpoint's tensors while they are written, and is used again for the next checkpoint."""
 
+import ctypes
 import mmap
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ from ..base.memory import available_memory
 
 _BLOCK_BYTES = 2**26
 _ALIGNMENT = 64
-_RESERVE_BYTES = 2**28
+_SLACK_BYTES = 2**20
+_LEFT_TO_THE_RUN_BYTES = 2**28
 
 
 class ShortOfMemory(Exception):
@@ -34,6 +36,11 @@ class _Block:
         part: torch.UntypedStorage = self._storage[start : self._used]
         return part
 
+    def touch(self) -> None:
+        """Has the system map the pages. It lets other threads run meanwhile."""
+        ctypes.memset(self._storage.data_ptr(), 0, self.size)
+        self._used = self.size
+
     def clear(self) -> None:
         self._used = 0
 
@@ -49,6 +56,14 @@ class HostBuffer:
         self._available = available
         self._blocks: list[_Block] = []
         self._refused_size = 0
+
+    def reserve(self, size: int) -> None:
+        """Gets unpinned memory ready for tensors of about ``size`` bytes in all."""
+        size += _SLACK_BYTES
+        self._check_room(size)
+        block = _Block(size, is_pinned=False)
+        block.touch()
+        self._blocks.append(block)
 
     def clear(self) -> None:
         """Makes room for the next checkpoint. Raises ``ShortOfMemory`` if the run needs the memory by now."""
@@ -71,15 +86,12 @@ class HostBuffer:
         self._blocks.append(_Block(block_size, is_pinned=is_pinned))
         return self.copy(storage)
 
-    def release(self) -> None:
-        self._blocks = []
-
     def _size(self) -> int:
         return sum(block.size for block in self._blocks)
 
     def _check_room(self, growth: int) -> None:
         size = self._size() + growth
-        if (available := self._available()) - growth < size + _RESERVE_BYTES:
+        if (available := self._available()) - growth < size + _LEFT_TO_THE_RUN_BYTES:
             self._refused_size = size
-            self.release()
+            self._blocks = []
             raise ShortOfMemory(f"{available} bytes are available, and the buffer needs at least {size}")

@@ -62,6 +62,8 @@ def _start(arguments: list[str], life: Life) -> "subprocess.Popen[bytes]":
         VARIABLE: json.dumps(life),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "PYTHONIOENCODING": "utf-8",
+        "PL_GRACEFUL_STATE_DIR": str(life.state_dir),
+        "PL_GRACEFUL_RESUME": "",
         # For scripts that start these themselves, without Lightning's logger.
         "WANDB_MODE": "disabled",
         "MLFLOW_TRACKING_URI": f"sqlite:///{life.directory / 'mlflow.db'}",

@@ -69,7 +69,7 @@ def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., N
     @wraps(fit)
     def checked_fit(trainer: Trainer, *args: object, **kwargs: object) -> None:
         life = Life.current()
-        configure(checkpoint=True, auto_resume=False, autosave="off")
+        configure(checkpoint=True, auto_resume=False, autosave="off", resume="off", state_dir=life.state_dir)
         if any(map(ends_fit_after_search, callbacks_in(trainer))):
             return fit(trainer, *args, **kwargs)  # the Tuner's search, not yet the training
         try:

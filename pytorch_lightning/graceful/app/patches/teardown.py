@@ -2,16 +2,17 @@
 
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fsspec.core import url_to_fs
 
+from ...base.log import swallowing
 from ...base.process import blocked, is_main_thread
 from ...base.report import last_report
 from ...lightning.internals import seams
 from ...lightning.run import Run
 from ...lightning.tuner import search
+from ...storage.background import wait_for_background_work
 from ..patch import Method, Patch, during_run
 
 if TYPE_CHECKING:
@@ -43,7 +44,16 @@ def _register_all_but_sigterm(register: Callable[[], object]) -> None:
 def _run_fit_loop(run: Run, original: Method, loop: object) -> None:
     if last_report(run.trainer) is not None and run.trainer.ckpt_path is None and not run.safe_points.is_tuning:
         run.host.loops.forget_unfinished_epoch()
-    original(loop)
+    try:
+        original(loop)
+    finally:
+        wait_for_background_work()
+
+
+def _dump_checkpoint(run: Run, original: Method, /, *args: object, **kwargs: object) -> object:
+    """Every save starts here, and has to come after an autosave that is still being written."""
+    wait_for_background_work()
+    return original(*args, **kwargs)
 
 
 def _start_training(run: Run, original: Method, loop: object) -> None:
@@ -59,7 +69,7 @@ def _end_training(run: Run, original: Method, loop: object) -> None:
 def _run_evaluation(run: Run, original: Method, loop: object) -> object:
     if not run.safe_points.are_open:
         return original(loop)
-    with suppress(Exception):  # our notes are not worth a run
+    with swallowing("note what the evaluation changes"):
         run.leftovers.enter_evaluation(loop)
     results = original(loop)
     run.leftovers.leave_evaluation()
@@ -102,6 +112,7 @@ def _save_on_exception(
 PATCHES = (
     Patch(seams.REGISTER_HANDLERS, during_run(_enter_loops)),
     Patch(seams.FIT_LOOP, during_run(_run_fit_loop)),
+    Patch(seams.DUMP, during_run(_dump_checkpoint)),
     Patch(seams.START_TRAINING, during_run(_start_training)),
     Patch(seams.END_TRAINING, during_run(_end_training)),
     Patch(seams.EVALUATION_LOOP, during_run(_run_evaluation)),

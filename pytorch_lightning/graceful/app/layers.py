@@ -9,7 +9,7 @@ from ..base.log import note_swallowed
 from ..base.seam import Mismatch
 from ..lightning.internals import seams
 from ..lightning.internals.namespace import NEWEST, OLDEST, Namespace
-from .patch import EXACT_RESUME, RANKS, SAFE_SAVES, SAFE_STOPS, TEARDOWN, WORKERS, Patch
+from .patch import ERRORS, EXACT_RESUME, RANKS, SAFE_SAVES, SAFE_STOPS, TEARDOWN, WORKERS, Patch
 
 # Innermost first: a layer's wrappers go around those before it. Each has its patches, and the layer that it needs.
 # They are imported by name, since a module that an unknown version breaks must cost only its own layer.
@@ -20,6 +20,7 @@ _LAYERS = {
     RANKS: ("ranks:PATCHES", SAFE_STOPS),
     SAFE_SAVES: ("saves:PATCHES", None),
     EXACT_RESUME: ("resume:PATCHES", SAFE_STOPS),
+    ERRORS: ("errors:PATCHES", EXACT_RESUME),
 }
 _off: dict[Namespace, dict[str, str]] = {}
 _shared: set[Patch] = set()

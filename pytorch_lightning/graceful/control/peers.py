@@ -53,6 +53,12 @@ class Peers(Protocol):
     def fail(self, error: BaseException) -> BaseException:
         """Tell the others. Returns the exception that the call ends with, since ``error`` may be only a symptom."""
 
+    def apart(self) -> AbstractContextManager[None]:
+        """For work that only some ranks have to do. Its safe points do not count."""
+
+    def before_release(self, action: Callable[[], None]) -> None:
+        """Has ``action`` called, on any thread, just before the collectives are aborted."""
+
     def release(self) -> None:
         """This rank skips some of its collectives, so nobody may wait in one any more."""
 
@@ -97,6 +103,12 @@ class Alone:
 
     def fail(self, error: BaseException) -> BaseException:
         return error
+
+    def apart(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def before_release(self, action: Callable[[], None]) -> None:
+        pass
 
     def release(self) -> None:
         pass

@@ -10,6 +10,7 @@ from .resuming.overruled import ScriptSettings
 from .resuming.start import FitStart
 from .run import Run
 from .saving.ending import RunEnding
+from .saving.errors import ErrorSaver
 from .saving.headers import Headers
 from .saving.journal import RunJournal
 from .saving.ordinary import OrdinarySaves
@@ -27,7 +28,8 @@ class Fit:
         self.progress, self.follower, settings = FitProgress(run), Follower(run), ScriptSettings(run.trainer)
         headers = Headers(run, files, self.progress, settings.in_force)
         self.writer = CheckpointWriter(run, files, self.follower, headers, RunJournal(run, files, state))
-        self.stops = StopSaver(self.writer, self.progress)
+        self.errors = ErrorSaver(self.writer, self.progress, state)
+        self.stops = StopSaver(self.writer, self.progress, self.errors)
         self.start = FitStart(self.writer, self.progress, settings, state)
         self._ending = RunEnding(self.writer, self.progress)
         self.loops = LoopDriver(self.writer, self.progress, self.start, self.stops, self._ending)
@@ -38,6 +40,7 @@ class Fit:
 
     def close(self, error: BaseException | None) -> None:
         """After the call, and its shutdown if it had one."""
+        self.errors.points.release()
         if self.trainer.state.fn == "fit":
             self._ending.after_call(last_report(self.trainer), error)
             if self.trainer.interrupted:

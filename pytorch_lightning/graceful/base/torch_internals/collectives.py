@@ -41,6 +41,12 @@ def connect_to_store(address: tuple[str, int], connect_timeout: float, timeout: 
     return store
 
 
+def collectives_begun() -> int:
+    """By this rank, on the default process group."""
+    group = dist.group.WORLD
+    return int(group._get_sequence_number_for_group()) if hasattr(group, "_get_sequence_number_for_group") else 0  # type: ignore[union-attr]
+
+
 def release_collectives() -> None:
     """Every collective, running or still to come, fails from now on. Safe to call from any thread."""
     with swallowing("abort NCCL's collectives"):  # `rank_timeout` is behind this

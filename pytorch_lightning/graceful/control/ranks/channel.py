@@ -58,6 +58,10 @@ class Channel:
     def put(self, key: str, value: bytes) -> None:
         self._request(lambda store: store.set(self._prefix + key, value))  # type: ignore[arg-type]
 
+    def put_first(self, key: str, value: str) -> bytes:
+        """Returns the value of whichever rank was first."""
+        return self._request(lambda store: store.compare_set(self._prefix + key, "", value))
+
     def get(self, key: str) -> bytes:
         """Waits for a key that is missing."""
         return self._request(lambda store: store.get(self._prefix + key))
@@ -76,8 +80,7 @@ class Channel:
         """Whether this rank is the one to publish the notice, and has yet to."""
         if (kind, subject) in self._notices or (kind, subject) in self._published:
             return False
-        key, own = f"{self._prefix}claims/{kind.value}/{subject}", str(self.rank)
-        return self._request(lambda store: store.compare_set(key, "", own)) == own.encode()
+        return int(self.put_first(f"claims/{kind.value}/{subject}", str(self.rank))) == self.rank
 
     def publish(self, kind: Notice, content: Fields = (), subject: Subject = "") -> None:
         self._append("notices", [kind.value, subject, content])

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,7 @@ from ...base.process import describe_exit, die_by
 from ...base.report import Deadline, describe
 from ...base.stacks import is_in_collective, place_of
 from ...base.torch_internals.collectives import group_store, release_collectives
-from ..deadlines import Watchdog
+from ..deadlines import SAVING_SECONDS, Watchdog
 from ..run import Run
 from .agreement import ROLL_CALL_SECONDS, Agreement, Failure, Whereabouts
 from .channel import Channel, Notice
@@ -35,6 +35,7 @@ _BUSY_POLL_SECONDS = 0.002
 _RENDEZVOUS_SECONDS = 10.0
 _REQUEST_SECONDS = 60.0
 _GOODBYE_SECONDS = 2.0
+_INFORMING_SECONDS = 0.5
 
 
 class _Line(NamedTuple):
@@ -63,7 +64,9 @@ class Coordinator:
         self._exchanges = self._shared_progress = 0
         self._trouble = "the store does not answer"
         self._overdue: Deadline | None = None
-        self._has_released = self._must_release_all = False
+        self.has_released = self._must_release_all = self.is_store_gone = False
+        self._before_release: list[Callable[[], None]] = []
+        self._saving_until = -math.inf
         self.agreement: Agreement | None = None
         self.verdict: Failure | None = None
         self.progress = self._progress_at_position = 0
@@ -111,6 +114,18 @@ class Coordinator:
         self._overdue = deadline
         return self.agreement is not None and self.verdict is None
 
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """``rank_timeout`` begins anew when it is over."""
+        self._saving_until = time.monotonic() + SAVING_SECONDS
+        try:
+            yield
+        finally:
+            self._saving_until = time.monotonic()
+
+    def before_release(self, action: Callable[[], None]) -> None:
+        self._before_release.append(action)
+
     def release_all(self) -> None:
         self._must_release_all = True
         self._release()
@@ -151,6 +166,7 @@ class Coordinator:
                     self._exchange(self.agreement)
                 self._exchanges += 1
             except StoreGoneError as error:
+                self.is_store_gone = True
                 if not self._is_leaving:
                     self._conclude(Failure(0, f"its process, or the store that it hosts, is gone ({error})"))
                     self._release()
@@ -232,8 +248,19 @@ class Coordinator:
         self._timer.name, self._timer.daemon = "lightning-graceful-timeout", True
         self._timer.start()
         if not verdict.is_on_all_ranks:
+            with swallowing("wait until the other ranks know the verdict"):
+                self._await_informed()
             self._release()
         self._changed.set()
+
+    def _await_informed(self) -> None:
+        """A rank whose reduction ended early, and without an error, would otherwise step on half a sum."""
+        if (agreement := self.agreement) is None or agreement.verdict is None:
+            return
+        channel, deadline = agreement.channel, time.monotonic() + _INFORMING_SECONDS
+        channel.vote("informed")
+        while channel.turnout("informed") < channel.world_size - len(agreement.absent) and time.monotonic() < deadline:
+            time.sleep(_IDLE_POLL_SECONDS / 5)
 
     def _end_frozen(self, ranks: Collection[int]) -> None:
         """A rank that does not answer may never have heard of the stop, so its own deadline has not begun."""
@@ -243,11 +270,18 @@ class Coordinator:
             self._news.note_frozen(rank in ranks for rank in self._run.host.local_ranks)
 
     def _release(self) -> None:
-        if not self._has_released:
-            self._has_released = True
+        if not self.has_released:
+            self.has_released = True
+            for action in self._before_release:
+                with swallowing("prepare for the abort of the collectives"):
+                    action()
             release_collectives()
 
     def _pass_rank_timeout(self, verdict: Failure) -> None:
+        while not self._is_leaving and time.monotonic() < self._saving_until + self._timeout:
+            time.sleep(_IDLE_POLL_SECONDS)
+        if self._is_leaving and self._saving_until != -math.inf:
+            return
         self._release()
         is_orderly = verdict.is_on_all_ranks or verdict.is_stop or self._run.safe_points.has_stopped
         if not self._is_leaving and not (is_orderly and self._request.is_ending):

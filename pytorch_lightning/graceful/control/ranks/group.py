@@ -22,6 +22,7 @@ from .agreement import END, Agreement, Ballot, Decision, Failure, SafePointIndex
 from .channel import Notice
 from .children import CHILDREN
 from .coordinator import Coordinator
+from .handover import Handover
 from .mailbox import Mailbox
 from .news import News
 
@@ -37,7 +38,7 @@ class Group:
         self._news = news
         self._coordinator = Coordinator(run, watchdog, news)
         self._readings = self._collections = 0
-        self._has_agreed = False
+        self._has_agreed = self._is_apart = False
         self.label = ""
         self.seconds_to_step = 0.0
         # torchrun passes a second Ctrl+C on as SIGTERM.
@@ -92,7 +93,8 @@ class Group:
     def _first_failure(self, own_reason: str | None) -> FailedElsewhereError | None:
         host = self._run.host
         rank = host.minimum(host.world_size if own_reason is None else host.rank)
-        self.raise_if_abandoned()  # an aborted reduction returns anything
+        if self._coordinator.has_released:  # an aborted reduction returns anything
+            self.raise_if_abandoned()
         if rank == host.world_size:
             return None
         return FailedElsewhereError(rank, str(host.broadcast(own_reason, rank)))
@@ -116,10 +118,20 @@ class Group:
             with swallowing("remove this rank's payload from the store"):
                 mailbox.remove_own()
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        self._is_apart = True
+        try:
+            yield
+        finally:
+            self._is_apart = False
+
     # Stopping together
 
     def is_stop_due(self, point: Point, seconds_to_step: float = 0) -> bool:
         """A rank counts every safe point, since a request may have reached only the others so far."""
+        if self._is_apart:
+            return False
         agreement, last = self._agreement, self._agreement.position
         if point is Point.TRAINING:
             agreement.move_to(SafePointIndex(last.point + 1))
@@ -153,6 +165,8 @@ class Group:
 
     def agree_on_should_stop(self) -> None:
         """Before each place at which the loops read it. A rank that has set it goes on until all can follow."""
+        if self._is_apart:
+            return
         host, agreement, ballot = self._run.host, self._agreement, self._agreement.should_stop
         self._readings += 1
         self._has_agreed = self._has_agreed and host.should_stop
@@ -203,6 +217,33 @@ class Group:
         # Now, because a launcher may kill this process before the exception has reached the top.
         announce(f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}", on_every_rank=True)
         return error
+
+    @property
+    def has_failed_alike(self) -> bool:
+        """Whether all ranks have had the same error, and can still use their collectives."""
+        verdict = self._coordinator.verdict
+        return verdict is not None and verdict.is_on_all_ranks and not self._coordinator.has_released
+
+    @property
+    def speaks_for_all(self) -> bool:
+        """Whether this is the lowest rank that is left."""
+        gone = self._agreement.absent | ({0} if self._coordinator.is_store_gone else set())
+        return gone.issuperset(range(self._run.host.rank))
+
+    @contextmanager
+    def handing_over(self) -> Iterator[Handover]:
+        """After a failure. ``rank_timeout`` ends no rank in the middle of it."""
+        agreement, presses = self._agreement, self._request.presses
+        handover = Handover(agreement.channel, lambda: agreement.absent, lambda: self._request.presses > presses + 1)
+        with self._coordinator.saving(), agreement.waiting():
+            try:
+                yield handover
+            finally:
+                with swallowing("remove this rank's state from the store"):
+                    handover.close()
+
+    def before_release(self, action: Callable[[], None]) -> None:
+        self._coordinator.before_release(action)
 
     def release(self) -> None:
         agreement = self._coordinator.agreement

@@ -16,6 +16,7 @@ from ..internals.logged_values import LoggedValues
 from ..internals.loops import Counters, Validation
 from ..internals.scopes import model_roots, model_scope
 from ..run import Run
+from . import failure
 from .attributes import Attributes
 from .data import Data
 from .gradients import GradientOrder, Gradients
@@ -36,6 +37,7 @@ class Components:
         self.attributes = Attributes(trainer, self.tracker, restorer)
         self.logged_values, self.generators = LoggedValues(host), GlobalGenerators(trainer)
         self.gradients = Gradients(trainer, host.loops)
+        self.failure = failure.Failure(host)
         # In the order in which they are loaded. Loading draws random numbers, so those come last.
         self.all: dict[str, Component] = {
             "loops": LoopPosition(host),
@@ -46,6 +48,7 @@ class Components:
             "gradient order": GradientOrder(trainer),
             "gradients": self.gradients,
             "logged values": self.logged_values,
+            failure.NAME: self.failure,
             "random generators": self.generators,
         }
 

@@ -157,9 +157,18 @@ class Data(Component):
                     undo.enter_context(shadowed(current.loader, "state_dict", partial(deepcopy, current.loaded_state)))
             return ask()
 
+    def training_passes(self) -> list[Pass]:
+        return list(filter(None, (each.current_pass() for each in self._followed["train"])))
+
     def undo_failed_fetch(self) -> None:
-        for current in filter(None, (each.current_pass() for each in self._followed["train"])):
+        for current in self.training_passes():
             current.undo_failed_fetch()
+
+    def latest_indices(self, stage: Stage) -> list[object]:
+        """Of the batch that has failed to load, or else was served last, for each loader of map-style data."""
+        passes = list(filter(None, (each.current_pass() for each in self._followed[stage])))
+        passes = [each for each in passes if each.has_failed] or passes
+        return [indices for each in passes if (indices := each.latest_indices()) is not None]
 
     def freeze(self, place: Place) -> Frozen:
         """Within an epoch, the training data does not move between this and the save."""

@@ -33,6 +33,7 @@ class Follower:
         self._bookmark: Bookmark | None = None
         self._weights: WeightSample | None = None
         self._notes: list[str] = []
+        self._place: Place | None = None
 
     def before_loading(self) -> None:
         """In every ``fit``: after ``setup``, and before Lightning loads a checkpoint, if there is one."""
@@ -83,7 +84,18 @@ class Follower:
             return ["loops"]
         return ["data", "random generators"] if place == "loaders" else list(self.parts.all)
 
+    @contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        """For a run that has been taken back to ``place``."""
+        self._place = place
+        try:
+            yield
+        finally:
+            self._place = None
+
     def place(self, hook: str | None = None) -> Place:
+        if self._place is not None:
+            return self._place
         if self._bookmark is not None:
             is_over = self._bookmark.place == "validation" and hook == "on_validation_end"
             return "validation end" if is_over else self._bookmark.place

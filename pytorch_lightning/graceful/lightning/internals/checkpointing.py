@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
+from ...base.shadowing import shadowed
 from ...storage.catalog import CheckpointDirectory
 from ...storage.header import digest
 from ...storage.locations import OUR_NAME, REQUEUE_NAME, exists
@@ -134,6 +135,15 @@ class TrainerFiles:
                 error, writer["_error"] = writer.get("_error"), None
                 if error is not None:
                     raise error
+
+    def write_by_itself(self, checkpoint: dict[str, object], path: str) -> None:
+        """On any rank, where the strategy writes only on the first."""
+        with shadowed(self._trainer.strategy, "save_checkpoint", self._trainer.strategy.checkpoint_io.save_checkpoint):
+            self.write(checkpoint, path)
+
+    def newest_of_checkpointers(self) -> str | None:
+        saved = [each for each in self._checkpointers() if each._last_checkpoint_saved]
+        return max(saved, key=lambda each: each._last_global_step_saved)._last_checkpoint_saved if saved else None
 
     @property
     def is_written_by_each_rank(self) -> bool:

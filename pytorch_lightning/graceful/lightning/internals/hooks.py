@@ -26,14 +26,14 @@ class Hooks:
     def starting_training(self) -> Iterator[None]:
         waiting, owed = self._receivers("on_train_start"), self._owed_train_end
         owed.clear()
-        with self._as_each_gets("on_train_start", lambda: owed.append(waiting.popleft()) if waiting else None):
+        with self.as_each_gets("on_train_start", lambda: owed.append(waiting.popleft()) if waiting else None):
             yield
         self._owed_train_end = self._receivers("on_train_end")
 
     @contextmanager
     def ending_training(self) -> Iterator[None]:
         owed = self._owed_train_end = self._receivers("on_train_end")
-        with self._as_each_gets("on_train_end", lambda: owed and owed.popleft()):
+        with self.as_each_gets("on_train_end", lambda: owed and owed.popleft()):
             yield
         owed.clear()
 
@@ -52,7 +52,7 @@ class Hooks:
         self._closed.add(id(owner))
 
     @contextmanager
-    def _as_each_gets(self, hook: str, note: Callable[[], object]) -> Iterator[None]:
+    def as_each_gets(self, hook: str, note: Callable[[], object]) -> Iterator[None]:
         """Lightning tells the profiler of each receiver's turn."""
         with _watching(self._host.profiler, "profile", lambda *action: f".{hook}" in str(action) and note()):
             yield

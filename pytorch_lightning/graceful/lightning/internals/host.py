@@ -134,6 +134,28 @@ class Host:
         kinds = (self.pl.callbacks.EarlyStopping, self.pl.callbacks.Checkpoint) if hook == "on_train_epoch_end" else ()
         return sorted([*self.callbacks, self.trainer.lightning_module], key=lambda each: isinstance(each, kinds))
 
+    def implements(self, receiver: object, hook: str) -> bool:
+        base = self.pl.Callback if isinstance(receiver, self.pl.Callback) else self.pl.LightningModule
+        return hook in vars(receiver) or getattr(type(receiver), hook, None) is not getattr(base, hook)
+
+    def changes_only_itself(self, receiver: object, hook: str) -> bool:
+        """Whether it is a hook of Lightning's own that leaves the model and the generators alone."""
+        known = self.pl.callbacks
+        kinds = (known.ModelCheckpoint, known.ProgressBar, known.Timer, known.EarlyStopping)
+        home = str(getattr(getattr(receiver, hook), "__module__", ""))
+        return isinstance(receiver, kinds) and home.startswith(self.lightning.name)
+
+    @property
+    def steps_by_itself(self) -> bool:
+        """Whether the module's own code calls the optimizers."""
+        module = self.trainer.lightning_module
+        return not module.automatic_optimization or self.implements(module, "optimizer_step")
+
+    @property
+    def validation_batch(self) -> int:
+        """Of the batch that the validation of a ``fit`` is at, or the number of its batches once it is over."""
+        return self.loops.epoch_loop.val_loop.batch_progress.current.completed
+
     @property
     def does_step_fetch(self) -> bool:
         """Whether the step takes ``dataloader_iter``."""
@@ -193,6 +215,20 @@ class Host:
         known = (strategies.launchers._SubprocessScriptLauncher, strategies.launchers._MultiProcessingLauncher)
         families = (strategies.DDPStrategy, strategies.FSDPStrategy, strategies.ModelParallelStrategy)
         return isinstance(strategy, families) and (strategy.launcher is None or type(strategy.launcher) in known)
+
+    @property
+    def are_weights_sharded(self) -> bool:
+        """Or the optimizer's state, so that no rank can make a checkpoint by itself."""
+        known = self.pl.strategies
+        is_sharding = isinstance(self.trainer.strategy, known.FSDPStrategy | known.ModelParallelStrategy)
+        return is_sharding or any(hasattr(each, "consolidate_state_dict") for each in self.trainer.optimizers)
+
+    @property
+    def has_open_sharded_pass(self) -> bool:
+        """The first FSDP gives no state in the middle of a forward or backward pass."""
+        batches = self.loops.batch_trackers.current
+        is_open = batches.started > batches.processed or self.trainer.validating
+        return is_open and isinstance(self.trainer.strategy, self.pl.strategies.FSDPStrategy)
 
     @property
     def requeue_signal(self) -> int | None:

@@ -58,6 +58,11 @@ class Loops:
         return self.epoch_loop.batch_progress.current.ready
 
     @property
+    def batches_completed(self) -> int:
+        """In this epoch, with their closing hooks."""
+        return self.batch_trackers.current.completed
+
+    @property
     def batches_done(self) -> int:
         """In all epochs."""
         return self.batch_trackers.total.processed

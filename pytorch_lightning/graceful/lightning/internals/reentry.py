@@ -54,12 +54,16 @@ class Reentry:
     # The rest of a batch. Each of these goes on to the validation, if one is due, and to the schedulers.
 
     def finish_batch(
-        self, around_hooks: AbstractContextManager[None], around_log: AbstractContextManager[None]
+        self,
+        around_hooks: AbstractContextManager[None],
+        around_log: AbstractContextManager[None],
+        arguments: tuple[object, ...],
     ) -> None:
+        """``arguments`` are the step's outputs and its batch."""
         loop, logs = self._loops.epoch_loop, self._trainer._logger_connector
         with around_hooks:
             logs._first_loop_iter = loop.batch_idx == 0
-            self._host.call_hook("on_train_batch_end", None, None, loop.batch_idx)
+            self._host.call_hook("on_train_batch_end", *arguments, loop.batch_idx)
         logs.on_batch_end()
         loop.batch_progress.increment_completed()
         with around_log:

@@ -78,7 +78,7 @@ def model_scope(trainer: "Trainer", lightning: Namespace, loaders: Iterable[obje
         role_of=lambda value: (
             Role.SKIPPED if id(value) in skipped else _role_in_model(lightning, cast("type", type(value)))
         ),
-        internals=lambda owner: _internals(lightning, cast("type", type(owner))),
+        internals=lambda owner: internals_of(lightning, cast("type", type(owner))),
         has_weights=has_weights,
     )
 
@@ -116,7 +116,7 @@ def data_scope(lightning: Namespace, packages: frozenset[str], *, is_stateful: b
         if _role_in_data(lightning, kind) is not Role.FOREIGN:
             return ()
         parts, held = (torch.nn.Module, torch.utils.data.Dataset, DataLoader), vars(owner) | submodules_of(owner)
-        return {*_internals(lightning, kind), *(key for key in held if issubclass(type(held[key]), parts))}
+        return {*internals_of(lightning, kind), *(key for key in held if issubclass(type(held[key]), parts))}
 
     return Scope(max_objects=2_000, work=8_000, role_of=role_of, internals=internals, is_data=True)
 
@@ -144,7 +144,7 @@ def _is_machinery(lightning: Namespace, kind: type) -> bool:
 
 
 @cache
-def _internals(lightning: Namespace, kind: type) -> frozenset[str]:
+def internals_of(lightning: Namespace, kind: type) -> frozenset[str]:
     pl = lightning.pl
     for base in (pl.LightningModule, pl.LightningDataModule, pl.Callback):
         if issubclass(kind, base):

@@ -29,6 +29,8 @@ class OwedHooks:
         self._host, self._trainer, self._pl = host, host.trainer, host.pl
         self._owes_last_file = False
         self._weights: LoadedWeights | None = None
+        self._open_hook, self._finished = "", 0
+        self._has_batch = False
         self._datamodule_state = deepcopy(checkpoint.get(type(host.datamodule).__qualname__))
         states = checkpoint.get("callbacks")
         keys = [each.state_key for each in self._callbacks_with(_EPOCH_START, *_FIT_STARTS)]
@@ -42,18 +44,18 @@ class OwedHooks:
 
     def _callbacks_with(self, *hooks: str) -> "list[Callback]":
         callbacks = (each for each in self._host.callbacks if not isinstance(each, self._pl.callbacks.ProgressBar))
-        return [each for each in callbacks if any(self.implements(each, hook) for hook in hooks)]
+        return [each for each in callbacks if any(self._host.implements(each, hook) for hook in hooks)]
 
-    def implements(self, receiver: object, hook: str) -> bool:
-        base = self._pl.Callback if isinstance(receiver, self._pl.Callback) else self._pl.LightningModule
-        return hook in vars(receiver) or getattr(type(receiver), hook, None) is not getattr(base, hook)
+    def resume_after(self, hook: str, finished: int, *, has_batch: bool) -> None:
+        """For a checkpoint from an error, which knows how many receivers of ``hook`` had returned."""
+        self._open_hook, self._finished, self._has_batch = hook, finished, has_batch
 
     # The start of the fit
 
     def note_loaded_weights(self) -> None:
         """Only if a hook that is not Lightning's own can change them before training goes on."""
         receivers = (*self._host.callbacks, self._trainer.lightning_module)
-        hooks = (getattr(each, hook) for each in receivers for hook in _FIT_STARTS if self.implements(each, hook))
+        hooks = (getattr(each, hook) for each in receivers for hook in _FIT_STARTS if self._host.implements(each, hook))
         if any(not str(getattr(each, "__module__", "")).startswith(f"{self._host.lightning.name}.") for each in hooks):
             self._weights = LoadedWeights(self._trainer.lightning_module)
 
@@ -70,7 +72,7 @@ class OwedHooks:
         trainer, starters = self._trainer, self._callbacks_with(_EPOCH_START)
         was_swapped = self._weights is not None and not self._weights.are_in_place
         with ExitStack() as after_undo, ExitStack() as undo:
-            if starters or self.implements(trainer.lightning_module, _EPOCH_START):
+            if starters or self._host.implements(trainer.lightning_module, _EPOCH_START):
                 undo.callback(self._reload_states, starters)
                 undo.enter_context(_tensors_kept(trainer))
                 undo.enter_context(_schedule_kept(trainer))
@@ -108,16 +110,19 @@ class OwedHooks:
         pl, module, receivers = self._pl, self._trainer.lightning_module, self._host.receivers_of(hook)
         keys = [getattr(each, "state_key", None) if each is not module else "" for each in receivers]
         done = keys.index(saver) + 1 if saver in keys else len(receivers)
+        if hook == self._open_hook:
+            done = self._finished
         with ExitStack() as undo:
             for number, receiver in enumerate(receivers):
                 lacks_batch = (
                     number >= done
                     and hook == "on_train_batch_end"
+                    and not self._has_batch
                     and _reads_batch(getattr(receiver, hook), receiver is module)
                 )
                 if lacks_batch:
                     notes.append(f"{type(receiver).__name__}.{hook} comes after the save, and needs the batch")
-                lacks_state = number >= done and id(receiver) in incomplete and self.implements(receiver, hook)
+                lacks_state = number >= done and id(receiver) in incomplete and self._host.implements(receiver, hook)
                 if lacks_state:
                     notes.append(f"{type(receiver).__name__}.{hook} is left out once, since it lacks that state")
                 if (

@@ -6,7 +6,7 @@ is known, so that logic is switched off and the loops are entered as if they had
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import cast
 
@@ -17,6 +17,7 @@ from ...state.comparison import ScriptComparison
 from ...state.data import adapting
 from ...state.snapshot import Snapshot
 from ...storage.header import Header
+from ..following import failure
 from ..following.components import LoopsState
 from ..following.data import DataState
 from ..following.follower import Follower
@@ -48,6 +49,11 @@ class Resume:
         self._loops, self._reentry = run.host.loops, Reentry(run.host)
         self._snapshot, self.place = snapshot, snapshot.place
         self._hooks = OwedHooks(run.host, checkpoint)
+        self._peers, self._failure = run.peers, cast("failure.FailureState | None", snapshot.parts.get(failure.NAME))
+        self._arguments = failure.arguments_of(self._failure)
+        if self._failure is not None and self.place in failure.HOOKS:
+            hook, finished = failure.HOOKS[self.place], self._failure["finished"]
+            self._hooks.resume_after(hook, finished, has_batch=self._arguments is not None)
         self._saved = cast("LoopsState", snapshot.parts["loops"])
         self._data = cast("DataState", snapshot.parts["data"])
         self._is_borrowed = run.trainer.global_rank >= saved_ranks
@@ -199,8 +205,15 @@ class Resume:
 
     def finish_batch(self, report: Callable[[], None]) -> None:
         """Does what was left of the batch. ``report`` comes first, but may still learn what cannot be done."""
+        # After an error, each rank may have a different part of it left.
+        with nullcontext() if self._failure is None else self._peers.apart():
+            self._failure = None
+            self._finish_batch(report)
+
+    def _finish_batch(self, report: Callable[[], None]) -> None:
         if self.place == "batch end":
-            return self._reentry.finish_batch(self._ending_batch(report), self._not_logged_twice())
+            arguments, self._arguments = self._arguments or (None, None), None
+            return self._reentry.finish_batch(self._ending_batch(report), self._not_logged_twice(), arguments)
         report()
         if self.place == "validation":
             self._reentry.validate_again()
@@ -241,7 +254,7 @@ class Resume:
     def _would_fail_at_epoch_end(self) -> bool:
         hook, incomplete = "on_train_epoch_end", self._incomplete()
         receivers = (each for each in self._host.receivers_of(hook) if id(each) in incomplete)
-        return self._reconciliation.has_lost_metrics or any(self._hooks.implements(each, hook) for each in receivers)
+        return self._reconciliation.has_lost_metrics or any(self._host.implements(each, hook) for each in receivers)
 
     def _not_logged_twice(self) -> AbstractContextManager[None]:
         """The saved run has most likely logged the row that follows a save. Only a log that was rewound lacks it."""

@@ -1,4 +1,4 @@
-"""Saves a ``fit`` that is stopped, and says how to go on."""
+"""Saves a ``fit`` that is stopped or has failed, and says how to go on."""
 
 import shlex
 import threading
@@ -11,8 +11,9 @@ from ...base.log import note_swallowed
 from ...base.report import NamedStep
 from ...storage import slurm
 from ...storage.header import Header, Occasion
+from .errors import ErrorSaver
 from .progress import FitProgress
-from .writer import CheckpointWriter
+from .writer import CheckpointWriter, PreparedSave
 
 _SLOW_SAVE_SECONDS = 1.0
 
@@ -20,8 +21,8 @@ _SLOW_SAVE_SECONDS = 1.0
 class StopSaver:
     """The keeper of the run's safe points."""
 
-    def __init__(self, writer: CheckpointWriter, progress: FitProgress) -> None:
-        self._writer, self._progress = writer, progress
+    def __init__(self, writer: CheckpointWriter, progress: FitProgress, errors: ErrorSaver) -> None:
+        self._writer, self._progress, self._errors = writer, progress, errors
         self._run, self._trainer, self._follower = writer.run, writer.run.trainer, writer.follower
         self._source: str | None = None
         self._unfinishable_validation: tuple[int, bool] | None = None
@@ -64,6 +65,8 @@ class StopSaver:
     def saving_steps(self, error: BaseException) -> Iterator[NamedStep]:
         run, progress, signal = self._run, self._progress, self._run.request.signal
         can_save = run.safe_points.has_stopped and progress.has_progress and not progress.is_late
+        if not run.safe_points.has_stopped and self._errors.applies_to(error):
+            yield "save error checkpoint", partial(self._save_after, error)
         if signal is not None and signal in (self._submitit_signal, run.host.requeue_signal):
             if can_save:
                 yield "save requeue checkpoint", partial(self._save_and_say, "requeue")
@@ -97,6 +100,15 @@ class StopSaver:
         if save.header is not None and self._trainer.is_global_zero:
             advice = [] if occasion == "requeue" else self.how_to_resume(save.path, save.header)
             announce("\n".join([f"Saved {save.path}", *advice]))
+
+    def _save_after(self, error: BaseException) -> None:
+        with _saying_if_slow("Saving the last finished step…" if self._trainer.is_global_zero else None):
+            save = self._errors.save(error)
+        self.checkpoint = save.path if isinstance(save, PreparedSave) else save
+        if isinstance(save, PreparedSave) and save.header is not None:
+            line = f"Saved {save.path}, with the last finished step"
+            advice = [*self.how_to_resume(save.path, save.header), *self._errors.failed_runs_line(save.path)]
+            announce("\n".join([line, *advice]), on_every_rank=True)
 
     def how_to_resume(self, path: str, header: Header) -> list[str]:
         if not header["is_finite"] and self._writer.journal.furthest not in (None, path):

@@ -1,5 +1,6 @@
 """Writes one snapshot into one checkpoint, on all ranks or on none. Every kind of save goes this way."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -57,11 +58,24 @@ class CheckpointWriter:
     def prepare(self, occasion: Occasion, reservation: ExitStack, *, is_ending: bool) -> PreparedSave:
         together = self.run.peers.together
         path = self.run.trainer.strategy.broadcast(together(partial(self._free_path, occasion, reservation)))
-        checkpoint = together(self._dump)
-        timeout = self.run.settings.worker_waits.for_state
-        request = SaveRequest(is_ordinary=False, is_ending=is_ending, is_on_all_ranks=True, timeout=timeout, path=path)
+        checkpoint = together(self.dump)
+        request = self.request(path, is_ending=is_ending)
         shares = self.collect(checkpoint, request)
         return PreparedSave(checkpoint, path, together(partial(self.add_entry, checkpoint, occasion, request, shares)))
+
+    def write_by_itself(
+        self, checkpoint: Checkpoint, occasion: Occasion, shares: Callable[[], list[RankShare]]
+    ) -> PreparedSave:
+        """On any one rank, without a collective."""
+        path = self._own_name("interrupted")
+        header = self.add_entry(checkpoint, occasion, self.request(path, is_ending=True), shares())
+        self.files.write_by_itself(checkpoint, path)
+        self.commit(save := PreparedSave(checkpoint, path, header))
+        return save
+
+    def request(self, path: str, *, is_ending: bool) -> SaveRequest:
+        timeout = self.run.settings.worker_waits.for_state
+        return SaveRequest(is_ordinary=False, is_ending=is_ending, is_on_all_ranks=True, timeout=timeout, path=path)
 
     def commit(self, save: PreparedSave) -> None:
         """Once the file is whole."""
@@ -74,10 +88,13 @@ class CheckpointWriter:
             return ""
         if occasion == "requeue":
             return reservation.enter_context(slurm.reserved(self.files.requeue_path()))
-        prefix = "autosave" if occasion == "autosave" else "interrupted"
+        return self._own_name("autosave" if occasion == "autosave" else "interrupted")
+
+    def _own_name(self, prefix: str) -> str:
+        trainer = self.run.trainer
         return free_path(self.files.directories()[0], prefix, trainer.current_epoch, trainer.global_step)
 
-    def _dump(self) -> Checkpoint:
+    def dump(self) -> Checkpoint:
         # A run that goes on must not notice that the user's `state_dict` was called.
         with undisturbed(self.run.trainer.strategy.root_device):
             return self.files.dump()

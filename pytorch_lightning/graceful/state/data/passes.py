@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypedDict, TypeVar, runtime_checkable
 
@@ -112,6 +112,14 @@ class _Skipping:
         return not self.is_refused
 
 
+@dataclass(frozen=True)
+class PassPosition:
+    most_fetches: int
+    """How many more can be taken back."""
+    fetched: int
+    fields: dict[str, object]
+
+
 class Pass(Iterator[object]):
     def __init__(
         self, source: Source, workers: PoolState = NEW_POOL, skip: int = 0, saved_checks: dict[int, int] | None = None
@@ -145,7 +153,7 @@ class Pass(Iterator[object]):
         self.fetched = self._skipped = 0
         self.checks.restart({}, 0)
         self.marks: deque[Changes] = deque(maxlen=MOST_AHEAD + 1 if self.kind == "indexed" else _MOST_MARKS)
-        self.is_exhausted = self.has_failed = False
+        self.is_exhausted = self.has_failed = self._is_rewound = False
         self._is_marking = self._in_process
         self._only_counts = self._has_begun = False
 
@@ -267,6 +275,29 @@ class Pass(Iterator[object]):
         if self.has_failed and self._is_marking and self.marks:
             self.source.restorer.put_back(self.marks.pop())
 
+    def latest_indices(self) -> object | None:
+        return self.checks.indices_of(self.fetched if self.has_failed else self.fetched - len(self.held) - 1)
+
+    def position(self, most_fetches: int) -> PassPosition:
+        if (workers := worker_states_of(self.built)) is not None:
+            workers.remember(most_fetches)
+        fields = {name: vars(self)[name] for name in ("fetched", "served", "is_exhausted", "_is_marking")}
+        return PassPosition(most_fetches, self.fetched, fields | {"marks": self.marks.copy()})
+
+    def can_rewind_to(self, position: PassPosition) -> bool:
+        return 0 <= self.fetched - position.fetched <= position.most_fetches
+
+    @contextmanager
+    def rewound(self, position: PassPosition) -> Iterator[None]:
+        """For ``state`` alone. The loader itself stays where it is."""
+        now = dict(vars(self))
+        self._is_rewound = self.fetched != position.fetched
+        vars(self).update(position.fields)
+        try:
+            yield
+        finally:
+            vars(self).update(now)
+
     def state(self, unused: int, saving: SaveRequest) -> PassState:
         """``unused`` counts the batches that were served but not trained on."""
         ahead = unused + len(self.held)
@@ -298,7 +329,7 @@ class Pass(Iterator[object]):
 
     def _dump_ahead(self, ahead: int, saving: SaveRequest) -> bytes | None:
         # In the main process, a fetch that failed may have moved the loader's state past its batch.
-        if self.has_failed and self._in_process:
+        if self._is_rewound or (self.has_failed and self._in_process):
             return None
         if not ahead or (not saving.is_ordinary and ahead <= len(self._recent)):
             with suppress(Unstorable):

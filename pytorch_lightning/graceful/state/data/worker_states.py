@@ -192,6 +192,7 @@ class WorkerStates:
         self._logs = [_Log(state) for state in initial or [None] * setup.workers]
         self._inbox = Inbox(iterator, self._read)
         self._is_lost = False
+        self._remembered = 0
         self.passes = 1
         self.notes: list[str] = []
         self.complaints: list[str] = []
@@ -207,10 +208,14 @@ class WorkerStates:
         if news is None:
             self._is_lost |= isinstance(task, int)
             return
-        taken = loader_iterators.tasks_taken(self._iterator)
+        taken = loader_iterators.tasks_taken(self._iterator) - self._remembered
         self._logs[news.worker].add(int(task) if isinstance(task, int) else None, news, taken)
         self.notes += news.notes
         self.complaints = self.complaints or news.complaints
+
+    def remember(self, batches: int) -> None:
+        """Keep the states from before so many more of the latest batches."""
+        self._remembered = batches
 
     def at_start(self) -> list[Changes | None]:
         return self._checked([log.at_start for log in self._logs])

@@ -77,6 +77,7 @@ class Checks:
         self._count, self._first = count, known.get(1)
         # Workers are given their indices well before their batches are used.
         self._recent = deque([known.get(count, 0)], maxlen=4096)
+        self._indices: deque[tuple[int, object]] = deque(maxlen=256)
 
     def add(self, batch: object) -> None:
         checksum = self._recent[-1]
@@ -89,6 +90,7 @@ class Checks:
 
     def add_indices(self, indices: object) -> None:
         """Every step pays for this, so it calls nothing of ours for the usual list of numbers."""
+        self._indices.append((self._count, indices))
         if type(indices) is not list or not (indices and type(indices[0]) is type(indices[-1]) is int):
             return self.add(indices)
         try:
@@ -99,6 +101,9 @@ class Checks:
         if self._count == 1:
             self._first = self._recent[-1]
         return None
+
+    def indices_of(self, number: int) -> object | None:
+        return dict(self._indices).get(number)
 
     def up_to(self, count: int) -> dict[int, int]:
         known = {1: self._first} if count and self._first is not None else {}

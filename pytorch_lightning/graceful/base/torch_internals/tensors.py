@@ -1,0 +1,28 @@
+"""What torch keeps private about a module's tensors, in forms that are quick enough for every step."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import cast
+
+import torch
+
+_version = attrgetter("_version")
+flatten = torch._C._nn.flatten_dense_tensors
+"""Of a single tensor it returns a view, and of several a copy."""
+
+
+def versions_of(tensors: Iterable[object]) -> list[int]:
+    """Each counts a tensor's changes in place, apart from those through ``.data``."""
+    return list(map(_version, tensors))
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [each for each in module._parameters.values() if each is not None]
+
+
+def own_submodules(module: torch.nn.Module) -> dict[str, object]:
+    return cast("dict[str, object]", module._modules)

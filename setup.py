@@ -10,7 +10,8 @@ FACTORIES = "lightning_graceful.app.activation"
 
 setup(
     name="lightning-graceful",
-    version="0.2.0",
+    version="0.3.0",
+    license="Apache-2.0",
     description="A PyTorch Lightning run that is stopped or fails ends well, and resumes exactly.",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -3,13 +3,13 @@
 import logging
 import os
 import sys
-import warnings
 from collections import Counter
 
 import pytest
 from lightning_utilities.core.imports import RequirementCache
 
 import support.preload  # noqa: F401
+from support import own_warnings
 from support.jobs import Fork, JobFailed
 from support.warm_up import warm_up
 
@@ -54,11 +54,11 @@ def _in_scratch_directory(tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    uncaught = pyfuncitem.funcargs["tmp_path"].with_suffix(".warnings")
 
     def body():
-        warnings.resetwarnings()
-        warnings.simplefilter("ignore")
-        for name in ("pytorch_lightning", "lightning_fabric"):
+        own_warnings.note_uncaught(uncaught)
+        for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).handlers = [logging.StreamHandler(sys.stderr)]
         pyfuncitem.obj(**arguments)
 
@@ -67,4 +67,6 @@ def pytest_pyfunc_call(pyfuncitem):
             Fork(body, env={"PL_GRACEFUL": "0"}).result(STOCK_SECONDS)
     else:
         Fork(body).result(WATCHDOG_SECONDS)
+        if texts := own_warnings.unexpected(uncaught, pyfuncitem):
+            pytest.fail("unexpected warnings:\n" + "\n".join(texts), pytrace=False)
     return True

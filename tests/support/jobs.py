@@ -126,6 +126,9 @@ class Fork:
 
     def result(self, timeout=60):
         self.wait(timeout)
+        return self.outcome()
+
+    def outcome(self):
         if self._outcome is None:
             raise JobFailed(f"the job died with status {self.status}\n{self.output}")
         is_ok, value = pickle.loads(self._outcome)

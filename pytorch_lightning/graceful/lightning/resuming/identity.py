@@ -4,11 +4,13 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 import traceback
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 
@@ -21,6 +23,7 @@ from .data_identity import describe_data
 
 _RESUME_NAME = re.compile("resume|ckpt.path", re.IGNORECASE)
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STANDARD = sysconfig.get_path("stdlib")
 
 
 @dataclass(frozen=True)
@@ -83,12 +86,11 @@ def _seed() -> str | None:
     return digest(" ".join(seeds)) if seeds else None
 
 
-def _calling_lines() -> Iterator[str]:
-    """Their text, which most edits leave alone, and not their numbers."""
-    for frame, number in traceback.walk_stack(sys._getframe()):
-        file = frame.f_code.co_filename
-        if "-packages" not in file and not file.startswith(_OURS):
-            yield linecache.getline(file, number).strip()
+def _calling_lines() -> list[str]:
+    """The script's line that calls ``fit``, and the one that led there. Most edits move them, and leave their text."""
+    places = ((frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe()))
+    own = (place for place in places if not ("-packages" in place[0] or place[0].startswith((_OURS, _STANDARD))))
+    return [linecache.getline(*place).strip() for place in islice(own, 2)]
 
 
 def _without_resume(arguments: list[str], ckpt_path: str | None) -> Iterator[str]:

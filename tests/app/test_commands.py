@@ -70,7 +70,9 @@ def test_a_run_that_hides_a_further_one_is_flagged():
     assert (newer["hides"], older["hides"]) == (older["id"], None) and f"hides {older['id']}" in command("runs")[1]
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"format": 2}', '{"format": 1}', None, {"step": "x"}, {"directories": 3}])
+@pytest.mark.parametrize(
+    "damage", ["", "[]", '{"format": 2}', '{"format": 1}', None, {"step": "x"}, {"directories": 3}]
+)
 def test_a_damaged_record_is_skipped_with_a_message(damage):
     shutil.copytree(ROOT / "tests/fixtures/run-record-1", STATE)
     (good,) = STATE.iterdir()

@@ -1,6 +1,7 @@
 """The same command goes on in real projects: with a flag of their own, several fits, or a new directory each time."""
 
 import argparse
+import ast
 import os
 import re
 import shlex
@@ -38,7 +39,7 @@ def printed_id(said):
 
 
 def printed_path(said):
-    return eval(re.search(r"ckpt_path=('.*')\)", said)[1])
+    return ast.literal_eval(re.search(r"ckpt_path=(.*)\)", said)[1])
 
 
 def in_directory(directory, function, *args, **kwargs):
@@ -59,7 +60,9 @@ def test_each_printed_line_continues_the_run_with_its_files_and_logs(line):
     resumed = life(in_directory, "ours", top_two, **how, **({"root": "new"} if "elsewhere" in line else {}))
     assert (resumed.began, resumed.weights, resumed.best) == (6, whole.weights, whole.best)
     assert [name for name in tree("ours") if not ("interrupted" in name or STATE.name in name)] == tree("whole")
-    logs = [Path(directory, "it's out/lightning_logs/version_0/metrics.csv").read_text() for directory in ("ours", "whole")]
+    logs = [
+        Path(directory, "it's out/lightning_logs/version_0/metrics.csv").read_text() for directory in ("ours", "whole")
+    ]
     assert logs[0] == logs[1]
 
 

@@ -55,7 +55,15 @@ def fit_with_fault(directory, rank, nth, ranks, **options):
     sys.addaudithook(lambda event, args: event in AUDITED and operation(f"{event} {args[0]}"))
     launch = {"strategy": "ddp_fork", "devices": ranks} if ranks > 1 else {}
     saver = ModelCheckpoint("ckpt", save_last=True)
-    fitted = fit(saver, logger=CSVLogger("logs", ""), log_every_n_steps=1, max_epochs=2, limit_train_batches=2, **launch, **options)
+    fitted = fit(
+        saver,
+        logger=CSVLogger("logs", ""),
+        log_every_n_steps=1,
+        max_epochs=2,
+        limit_train_batches=2,
+        **launch,
+        **options,
+    )
     rank = None
     files = [name for name in names("ckpt") if not name.startswith("autosave") and not name.endswith(".partial")]
     return fitted.weights, files, Path("logs/version_0/metrics.csv").read_text()

@@ -63,7 +63,9 @@ def test_private_state_is_in_the_folder_only_and_goes_with_the_runs_end():
     assert names("ckpt") == ["epoch=1-step=6.ckpt"]
     content = unpacked("ckpt/epoch=1-step=6.ckpt")
     assert not [text for text in ("patient", "s3cret", socket.gethostname() + ".") if text.encode() in content]
-    assert b"s3cret" not in (record := (the_folder() / "record.json").read_bytes()) and os.getcwd().encode() not in record
+    assert (
+        b"s3cret" not in (record := (the_folder() / "record.json").read_bytes()) and os.getcwd().encode() not in record
+    )
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in [the_folder(), *the_folder().iterdir()]} == {0}
     resumed = life(fit, saver(), **options())
     assert (resumed.began, resumed.weights) == (6, whole.weights) and "not exact" not in resumed.said
@@ -213,7 +215,7 @@ def test_a_run_that_is_alive_on_another_machine_is_not_taken_over():
 def test_finished_records_do_not_pile_up():
     finished.MOST_KEPT = 2
     life(lambda: [fit(seed=seed, max_epochs=1) for seed in range(6)], env=AUTO)
-    assert len(names(STATE)) == 3
+    assert len(names(STATE)) == 2
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])

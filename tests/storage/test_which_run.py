@@ -127,7 +127,9 @@ class Diverging(Model):
 
 
 @pytest.mark.parametrize(
-    ("ending", "env", "began"), [(EndsAt(10), {}, 4), (killed_after(10), {"AUTOSAVE": "0.001ms"}, 5)], ids=["stop", "kill"]
+    ("ending", "env", "began"),
+    [(EndsAt(10), {}, 4), (killed_after(10), {"AUTOSAVE": "0.001ms"}, 5)],
+    ids=["stop", "kill"],
 )
 def test_weights_that_are_not_finite_replace_and_outrank_no_file_of_ours(ending, env, began):
     def diverging(*callbacks):
@@ -157,7 +159,8 @@ def test_a_named_file_is_never_removed(directory):
 
 
 @pytest.mark.parametrize(
-    ("attempt", "began"), [({"fast_dev_run": True}, 6), ({"max_steps": 2}, 6), ({"max_steps": 7}, 7), ({"max_epochs": 2}, 8)]
+    ("attempt", "began"),
+    [({"fast_dev_run": True}, 6), ({"max_steps": 2}, 6), ({"max_steps": 7}, 7), ({"max_epochs": 2}, 8)],
 )
 def test_a_try_with_a_lower_limit_does_not_finish_the_run(attempt, began):
     def saver():

@@ -44,7 +44,9 @@ def fit(*callbacks, model=Model, data=None, resume=None, seed=0, **options):
     if seed is not None:
         pl.seed_everything(seed, verbose=False)
     module, fitted = model(), Fitted()
-    start = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _: vars(fitted).update(began=trainer.global_step))
+    start = pl.callbacks.LambdaCallback(
+        on_train_start=lambda trainer, _: vars(fitted).update(began=trainer.global_step)
+    )
     trainer = make_trainer(start, *callbacks, **{"max_epochs": 3, **options})
     trainer.fit(module, loader(shuffle=True) if data is None else data or None, ckpt_path=resume)
     best = getattr(trainer.checkpoint_callback, "best_model_path", None)

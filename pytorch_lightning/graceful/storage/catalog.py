@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ..base.log import debug, note_swallowed
+from ..base.log import debug, note_swallowed, swallowing
 from . import markers
 from .header import KEY, Header, Identity, header_in
 from .locations import OUR_NAME, canonical, is_own_file, is_requeue_file, is_same_place, names_in
@@ -28,16 +28,22 @@ class CheckpointDirectory:
         return canonical(self.path)
 
     @cached_property
-    def names(self) -> frozenset[str]:
+    def listing(self) -> frozenset[str] | OSError:
         try:
             return names_in(self.path, self.depth)
         except OSError as error:
             note_swallowed(error, f"list {self.path}")
-            return frozenset()
+            return error
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset() if isinstance(self.listing, OSError) else self.listing
 
     @cached_property
     def marked_runs(self) -> set[str]:
-        return markers.unfinished_runs(self.path) if self.names else set()
+        with swallowing(f"look for markers beside {self.path}", OSError):
+            return markers.unfinished_runs(self.path) if self.names else set()
+        return set()
 
     @property
     def checkpoints(self) -> list[str]:
@@ -135,6 +141,8 @@ class Catalog:
         self._opened: set[str] = set()
 
     def open_all(self, directory: CheckpointDirectory) -> None:
+        if isinstance(directory.listing, OSError):
+            self.unreadable.append(BadFile(directory.path, directory, str(directory.listing)))
         for path in directory.checkpoints:
             self.open(path, directory)
 

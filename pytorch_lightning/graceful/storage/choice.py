@@ -176,7 +176,7 @@ class Chooser:
         """Only if the script's last life was ended in a later ``fit``. A script that got to its end starts anew."""
         query, ours = self._query, self._query.identity
         recorded = [SavedRun({}, record) for record in self._catalog.records.values()]
-        runs = [run for run in recorded if identities.has_same_command(run.identity, ours)]
+        runs = [run for run in recorded if identities.is_same_script(run.identity, ours)]
         own = next((run for run in runs if query.match(run) is Match.SAME), None)
         if own is None or own.record is None or not own.record.is_furthest_final or own.record.furthest is None:
             return None

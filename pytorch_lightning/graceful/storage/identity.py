@@ -27,6 +27,13 @@ def has_same_command(one: Identity, other: Identity) -> bool:
     return all(one.get(field) == other.get(field) for field in ("script", "arguments", "run_id", "array_task"))
 
 
+def is_same_script(one: Identity, other: Identity) -> bool:
+    """As far as can be told, since a script may give each of its fits another ``run_id``."""
+    if one["run_id"] is None or other["run_id"] is None:
+        return has_same_command(one, other)
+    return one["call"] == other["call"] or has_same_command(one, other)
+
+
 def has_other_data(one: Identity, other: Identity) -> bool:
     """Only in what both know: a data module has more attributes once it has been set up."""
     return any(_both_say_otherwise(value, other["data"].get(name)) for name, value in one["data"].items())

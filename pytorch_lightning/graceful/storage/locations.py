@@ -36,7 +36,10 @@ def exists(location: str) -> bool:
 def names_in(directory: str, depth: int = 1) -> frozenset[str]:
     """Relative to the directory, which need not exist."""
     if depth == 1 and "://" not in directory:  # fsspec would ask for each file's details
-        return frozenset(os.listdir(directory) if os.path.isdir(directory) else ())
+        try:
+            return frozenset(os.listdir(directory))
+        except (FileNotFoundError, NotADirectoryError):
+            return frozenset()
     fs, root = url_to_fs(directory)
     fs.invalidate_cache(root)
     found = fs.find(root, maxdepth=depth, withdirs=True) if fs.exists(root) else []

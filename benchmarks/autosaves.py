@@ -19,12 +19,13 @@ from support.training import Model, loader, make_trainer
 
 LAYERS = 64
 INTERVAL = 0.5
+AUTOSAVING = {"PL_GRACEFUL_AUTOSAVE": str(INTERVAL)}
 
 
 class Autosave(pl.Callback):
     """Times the gaps between steps. Each step lasts until the last save is on disk, so that no save waits for one."""
 
-    environment = {"PL_GRACEFUL_AUTOSAVE": str(INTERVAL)}
+    environment = AUTOSAVING
     plugin: AsyncCheckpointIO | None = None
 
     def __init__(self) -> None:

@@ -36,6 +36,10 @@ def live_forked(arguments, life, title):
     job = Fork(run_taken_over, arguments, env={VARIABLE: json.dumps(life)})
     status = job.wait()
     life.output.write_text(job.output)
+    if life.resume_from and status == 0:
+        assert len([path for path in life.state_dir.glob("*") if path.is_dir()]) <= 1, (
+            "a resume has branched off as a run of its own"
+        )
     return status
 
 

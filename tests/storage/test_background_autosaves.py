@@ -101,7 +101,7 @@ def test_training_goes_on_during_a_write_and_the_older_file_stays_until_it_is_ov
 @pytest.mark.parametrize("end", [signal_self, raiser(ValueError("the script's"))], ids=["stop", "error"])
 def test_the_end_of_a_run_waits_for_the_write(end):
     hold_writes()
-    fit(At("on_train_batch_end", end, 3))
+    fit(At("on_train_batch_start", end, 3))
     assert len(saved_steps()) == 1 and not list(Path().rglob("*.partial"))
     assert not [thread for thread in threading.enumerate() if "autosave" in thread.name]
 
@@ -116,6 +116,18 @@ def test_an_ordinary_save_and_a_fork_wait_for_the_write():
     look = At("on_train_epoch_start", lambda: seen.append(saved_steps()), 2)
     fit(At("on_train_batch_end", fork, 2), look, ModelCheckpoint("saved"), enable_checkpointing=True, max_epochs=2)
     assert seen == [[4]]
+
+
+@pytest.mark.heavy
+def test_on_two_ranks_only_rank_0_writes_and_neither_waits_for_it():
+    def look():
+        assert saved_steps() == []
+        assert ("graceful autosave" in [each.name for each in threading.enumerate()]) != torch.distributed.get_rank()
+        torch.distributed.barrier()
+
+    hold_writes()
+    fit(At("on_train_batch_end", look, 2), strategy="ddp_fork", devices=2)
+    assert saved_steps() == []
 
 
 def test_a_failed_write_is_reported_once_and_removes_nothing():

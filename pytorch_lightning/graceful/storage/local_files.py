@@ -6,7 +6,6 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -71,7 +70,9 @@ class _LocalWrite:
         staged = target.with_name(staging.staged_name())
         try:
             file = staged.open("xb")
-        except PermissionError:
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
             return False  # the file may be ours to write, though its directory is not
         with file, staging.claimed(staged, file.fileno()):
             try:
@@ -80,7 +81,7 @@ class _LocalWrite:
                         copy_permissions(self._old, staged)
                     self._write(file)
             except OSError:
-                with suppress(OSError):
+                with swallowing("see how far the write got", OSError):
                     self._staged_bytes = staged.stat().st_size
                 raise
             try:

@@ -11,6 +11,8 @@ from typing import IO
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
+from ..base.log import note_swallowed
+
 _ZIP_MAGIC = b"PK\x03\x04"
 # Remote stores read ahead by tens of megabytes otherwise.
 _READ_AHEAD = 2**18
@@ -59,7 +61,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def peek(path: object) -> dict[str, object]:
-    """``path`` is a file, a sharded directory or a URL. If it is missing or out of reach, that is an ``OSError``."""
+    """Reads a file, a sharded directory or a URL. If it is missing or out of reach, that is an ``OSError``."""
     fs, name = url_to_fs(str(path))
     fs.invalidate_cache(name)
     if not fs.isdir(name):
@@ -71,7 +73,7 @@ def peek(path: object) -> dict[str, object]:
 
 
 def _sharded_values(fs: AbstractFileSystem, directory: str) -> dict[str, object]:
-    """The layout of ``torch.distributed.checkpoint``: rank 0 writes the index once all ranks have written."""
+    """Reads ``torch.distributed.checkpoint``'s layout, in which rank 0 writes the index after all the shards."""
     with fs.open(f"{directory}/.metadata", "rb") as file, _as_damage("its .metadata cannot be read"):
         ends: dict[str, int] = {}
         for piece in _PlainUnpickler(file).load().state["storage_data"].values():
@@ -121,7 +123,7 @@ def _values_in(fs: AbstractFileSystem, path: str, subject: str = "it") -> dict[s
 
 @contextmanager
 def _archive(fs: AbstractFileSystem, path: str, subject: str) -> Iterator[zipfile.ZipFile]:
-    """A zip file ends with its table of contents, so one that opens was written to the end."""
+    """Opens a zip file. It ends with its table of contents, so one that opens was written to the end."""
     file: IO[bytes]
     with fs.open(path, "rb", block_size=_READ_AHEAD) as file:
         start = file.read(len(_ZIP_MAGIC))
@@ -141,4 +143,5 @@ def _as_damage(what: str) -> Iterator[None]:
     except (Damaged, OSError):  # a store that is out of reach says nothing about the file
         raise
     except Exception as error:
+        note_swallowed(error, "read a checkpoint's values")
         raise Damaged(what) from error

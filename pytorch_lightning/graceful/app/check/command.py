@@ -24,7 +24,7 @@ _STOP_SIGNALS = [signum for signum in signal.Signals if signum.name in ("SIGINT"
 
 
 class NotExact(Exception):
-    """The message says where."""
+    """The runs differ. The message says where."""
 
 
 def main(words: list[str]) -> int:
@@ -105,7 +105,7 @@ def _run_undisturbed(arguments: list[str], life: Life, title: str) -> Ending:
 
 
 def _run_with_stops(arguments: list[str], whole: Life, run: str) -> int:
-    """Returns the number of resumes."""
+    """Runs the script with stops, compares it with ``whole``, and returns the number of resumes."""
     lives: list[Life] = []
     checkpoint = None
     for stop in [*_stops(whole.steps(0)), None]:
@@ -131,7 +131,7 @@ def _run_with_stops(arguments: list[str], whole: Life, run: str) -> int:
 
 
 def _stops(steps: list[BatchRecord]) -> list[BatchRecord]:
-    """Inside the first epoch, at its end, and inside the second."""
+    """Picks the batches to stop after: inside the first epoch, at its end, and inside the second."""
     first, second = ([step for step in steps if step.epoch == steps[0].epoch + number] for number in (0, 1))
     wanted = [first[(len(first) - 1) // 3], first[-1], *second[len(second) // 3 :][:1]]
     return [step for step in steps[:-1] if step in wanted]
@@ -150,7 +150,7 @@ def _first_difference(whole: Life, lives: list[Life], is_finished: bool) -> str 
 
 
 def _describe(expected: BatchRecord | None, got: BatchRecord | None) -> tuple[int, str]:
-    """The number puts causes before effects: one rank's batch changes every rank's weights."""
+    """Words a difference, after a number that sorts causes first: one rank's batch changes every rank's weights."""
     if expected is None or got is None:
         return 0, f"the run ends before {expected}" if expected else f"the run goes on past its end, to {got}"
     if expected[:3] != got[:3]:

@@ -16,11 +16,11 @@ from .life import VARIABLE, Life
 
 
 class CannotCheck(Exception):
-    """The message says why."""
+    """The script could not be tried. The message says why."""
 
 
 def python_arguments(words: list[str]) -> list[str]:
-    """Always for this interpreter: another one would not be taken over, and would train for real."""
+    """Turns what the user typed into arguments for this interpreter. Another one would train for real."""
     if words and re.fullmatch(r"python[\d.]*(\.exe)?", Path(words[0]).name):
         words = words[1:]
     if words[:1] == ["-m"] and len(words) > 1:
@@ -37,7 +37,7 @@ def python_arguments(words: list[str]) -> list[str]:
 
 
 def live(arguments: list[str], life: Life, title: str) -> int:
-    """Returns the exit status, once the process and all that it started are gone."""
+    """Runs one life. Returns the exit status, once the process and all that it started are gone."""
     life.directory.mkdir(parents=True)
     print(title, flush=True)
     process = _start(arguments, life)

@@ -94,7 +94,7 @@ def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., N
 
 
 def _leave(status: int) -> NoReturn:
-    """What follows ``fit``, even in a ``finally``, would save or publish a model that has had a few steps."""
+    """Ends the process at once. What follows ``fit``, even in a ``finally``, might publish a barely trained model."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

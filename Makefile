@@ -103,6 +103,8 @@ bench: .venv/installed ## The figures of docs/benchmarks.md
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/large_model.py
+	$(BIN)/python benchmarks/autosaves.py 0.256
+	$(BIN)/python benchmarks/autosaves.py 1
 	$(BIN)/python benchmarks/crashes.py
 	$(BIN)/python benchmarks/stops.py build/stops.png
 

@@ -40,9 +40,9 @@ def run(path, *arguments, end=None, **env):
     ("arguments", "signum", "began"),
     [
         (["rate=0.2", "hydra.job.chdir=true"], signal.SIGKILL, {0.2: 4}),
-        (["--multirun", "rate=0.1,0.2,0.3"], signal.SIGTERM, {0.1: 0, 0.2: 6, 0.3: 0}),
+        (["--multirun", "rate=0.1,0.2,0.3"], signal.SIGTERM, {0.2: 6, 0.3: 0}),
         pytest.param(["rate=0.2"], signal.SIGTERM, {0.2: 6}, marks=pytest.mark.heavy),
-        pytest.param(["-m", "rate=0.1,0.2", "hydra.job.chdir=true"], 9, {0.1: 0, 0.2: 4}, marks=pytest.mark.heavy),
+        pytest.param(["-m", "rate=0.1,0.2", "hydra.job.chdir=true"], 9, {0.2: 4}, marks=pytest.mark.heavy),
     ],
 )
 def test_hydra(arguments, signum, began):
@@ -53,8 +53,8 @@ def test_hydra(arguments, signum, began):
     Path("configs/train.yaml").write_text(blocks("Hydra", "yaml")[0] + places)
     _, whole = run("src/train.py", *arguments, LIFE="stock", PL_GRACEFUL="0")
     run("src/train.py", *arguments, end=[0.2, 6, signum], LIFE="first", PL_GRACEFUL_AUTO_RESUME="1")
-    assert run("src/train.py", *arguments, LIFE="second", PL_GRACEFUL_AUTO_RESUME="1") == [began, whole]
-    job = "1/" if len(began) > 1 else ""
+    assert run("src/train.py", *arguments, LIFE="second", PL_GRACEFUL_AUTO_RESUME="1") == [began, {rate: whole[rate] for rate in began}]
+    job = "1/" if arguments[0].startswith("-") else ""
     assert sorted(os.listdir(f"out/first/{job}checkpoints")) == sorted(os.listdir(f"out/stock/{job}checkpoints"))
     assert not os.path.exists(f"out/second/{job}checkpoints") and os.listdir(f"out/first/{job}csv") == ["version_0"]
     assert list(Path().rglob(".lightning_graceful")) == [Path(".lightning_graceful")]

@@ -81,6 +81,7 @@ class LoopDriver:
         try:
             original()
         finally:  # the first step may also be the last
+            self._autosaves = None  # with its buffer
             self._warn_of_lost_gradients()
         return None if start.is_idle else self._ending.after_training(start.plan)
 

@@ -182,7 +182,7 @@ class Chooser:
             return None
         last = runs[0].identity
         is_followed = not runs[0].is_finished and last["ordinal"] > own.identity["ordinal"]
-        is_ambiguous = own.identity["call"] != ours["call"] or (last["turn"] > 0 and last["call"] == ours["call"])
+        is_ambiguous = own.identity["call"] != ours["call"] or (last["turn"] > 0 and identities.is_same_fit(last, ours))
         is_retry = last["attempt"] == ours["attempt"]
         if not is_followed or is_ambiguous or is_retry or self._is_alive(runs[0]) or not exists(own.record.furthest):
             return None

@@ -26,6 +26,8 @@ class Identity(TypedDict):
     seed: str | None
     data: dict[str, str]
     # Its place among the fits of its process
+    launch: str | None
+    """The command line of the process, also where a ``run_id`` or a job's overrides take its place above."""
     ordinal: int
     """How many came before it."""
     sharers: int
@@ -99,7 +101,7 @@ def header_in(checkpoint: Mapping[str, object]) -> Header | None:
 
 def _from_format_2(header: dict[str, object]) -> dict[str, object]:
     old, seed = cast("Identity", header["identity"]), cast("list[str | None]", header["seeds"])[0]
-    place = dict.fromkeys(("sharers", "twins", "turn"), old["ordinal"]) | {"call": None, "attempt": None}
+    place = dict.fromkeys(("sharers", "twins", "turn"), old["ordinal"]) | dict.fromkeys(("launch", "call", "attempt"))
     identity = {**old, **place, "model": digest(old["model"]), "seed": seed and digest(seed), "data": {}}
     return header | {
         "identity": identity,

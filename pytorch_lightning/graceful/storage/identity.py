@@ -28,10 +28,9 @@ def has_same_command(one: Identity, other: Identity) -> bool:
 
 
 def is_same_script(one: Identity, other: Identity) -> bool:
-    """As far as can be told, since a script may give each of its fits another ``run_id``."""
-    if one["run_id"] is None or other["run_id"] is None:
-        return has_same_command(one, other)
-    return one["call"] == other["call"] or has_same_command(one, other)
+    """Also where each of its fits has a ``run_id`` of its own, or is a job of a multirun."""
+    is_same_launch = one["launch"] == other["launch"] and one["array_task"] == other["array_task"]
+    return (is_same_launch and one["call"] == other["call"]) or has_same_command(one, other)
 
 
 def has_other_data(one: Identity, other: Identity) -> bool:

@@ -58,6 +58,7 @@ def identify(call: CallArguments, limits: object, run_id: str | None) -> Identit
         },
         seed=_seed(),
         data=call.data_digests(),
+        launch=digest(repr(list(_without_resume(sys.argv, call.ckpt_path)))),
         ordinal=0,
         sharers=0,
         twins=0,

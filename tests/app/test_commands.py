@@ -74,7 +74,7 @@ def test_a_run_that_hides_a_further_one_is_flagged():
     "damage", ["", "[]", '{"format": 2}', '{"format": 1}', None, {"step": "x"}, {"directories": 3}]
 )
 def test_a_damaged_record_is_skipped_with_a_message(damage):
-    shutil.copytree(ROOT / "tests/fixtures/run-record-1", STATE)
+    shutil.copytree(ROOT / "tests/fixtures/format-3/state", STATE)
     (good,) = STATE.iterdir()
     record = json.loads((good / "record.json").read_text())
     (bad := STATE / ("f" * 12)).mkdir()

@@ -204,3 +204,18 @@ def test_last_takes_a_full_checkpoint_over_a_later_weights_only_one():
     life(fit, *savers(), max_epochs=2)
     os.utime("ckpt/last.ckpt", (0, 0))
     assert life(fit, *savers(), resume="last").began == 8
+
+
+def test_weights_that_are_not_finite_do_not_replace_the_file_that_the_life_began_with():
+    life(fit, ModelCheckpoint("ckpt"), killed_after(6), model=Diverging)
+    os.environ["POISON"] = "5"
+    life(fit, ModelCheckpoint("ckpt"), killed_after(10), model=Diverging, resume="last")
+    assert names("ckpt") == ["epoch=0-step=4.ckpt", "epoch=1-step=8.ckpt"]
+
+
+def test_after_a_finished_fit_last_does_not_make_a_test_load_an_earlier_file():
+    model, trainer = Model(), make_trainer(ModelCheckpoint("ckpt", every_n_train_steps=3))
+    trainer.fit(model, loader())
+    trained = weights(model)
+    trainer.test(model, loader(), ckpt_path="last", verbose=False)
+    assert weights(model) == trained

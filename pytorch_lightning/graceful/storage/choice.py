@@ -62,6 +62,9 @@ class Chooser:
         (run,) = unfinished
         is_recognised = bool(query.directories_of(run)) and query.match(run) is Match.SAME
         if run.identity["ordinal"] != query.identity["ordinal"] and not is_recognised:
+            self._messages.append(
+                f"The run {run.id} was fit {run.identity['ordinal'] + 1} of its script, so not this one."
+            )
             return self._finished_before()
         if self._is_alive(run):
             raise SettingError(f"lightning-graceful: resume is {prefix!r}, but that run is still alive.")
@@ -146,7 +149,7 @@ class Chooser:
         if run.is_finished is not None:
             return not run.is_finished
         is_named = any(directory.is_named for directory in query.directories_of(run))
-        return is_named or query.request is Request.AUTO_RESUME or query.has_come_back_to(run)
+        return query.is_fit and (is_named or query.request is Request.AUTO_RESUME or query.has_come_back_to(run))
 
     def _continuation(self, run: SavedRun, *, is_announced: bool) -> ResumePlan:
         assert run.furthest is not None

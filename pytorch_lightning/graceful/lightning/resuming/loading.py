@@ -31,6 +31,11 @@ def warn_inexact(path: object, reasons: list[str]) -> None:
     )
 
 
+def _is_same_save(one: Header | None, other: Header | None) -> bool:
+    """The file may have been replaced since the plan was made. Under DeepSpeed, each rank has a header of its own."""
+    return one is not None and other is not None and all(one.get(key) == other.get(key) for key in ("run", "batches"))
+
+
 class Loading:
     def __init__(self, run: Run, files: TrainerFiles, plan: ResumePlan, identity: Identity | None) -> None:
         self._run, self._trainer, self._files, self.plan, self._identity = run, run.trainer, files, plan, identity
@@ -74,7 +79,7 @@ class Loading:
         if header is not None and is_ordinary(header) and not self._run.settings.exact_resume:
             self.leave_to_lightning("exact_resume is off")
             return None
-        if self._private is not None and header is not None and header["saved_at"] == self._private.saved_at:
+        if self._private is not None and _is_same_save(header, self.plan.header):
             checkpoint = {**checkpoint, KEY: self._private.entry}
         self._private = None
         resume, reasons = self._unpack(checkpoint, follower)

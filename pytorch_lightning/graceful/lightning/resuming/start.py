@@ -133,5 +133,6 @@ class FitStart:
         """Lightning spares the file that it resumed from, which a run that never stopped would have replaced."""
         if self._writer.journal.is_named(path):
             return False
-        with self._files.as_if_not_resumed() if self.plan.kind is FitKind.CONTINUATION else nullcontext():
+        is_replaced = self.plan.kind is FitKind.CONTINUATION and self._writer.journal.is_latest_save_finite
+        with self._files.as_if_not_resumed() if is_replaced else nullcontext():
             return ask_lightning()

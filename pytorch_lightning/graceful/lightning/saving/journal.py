@@ -31,6 +31,7 @@ class RunJournal:
         self._sign_of_life: SignOfLife | None = None
         self.furthest: str | None = None
         """The checkpoint that this run would now be continued from."""
+        self.is_latest_save_finite = True
 
     def begin(self, plan: ResumePlan, named: str | None) -> None:
         """``named`` is the file that the user has named."""
@@ -104,7 +105,7 @@ class RunJournal:
         """Once the file is whole, or its writer will remove files only after it is."""
         if (record := self._record) is None:
             return
-        replaced = self._retention.add_file(path, header)
+        replaced, self.is_latest_save_finite = self._retention.add_file(path, header), header["is_finite"]
         if header["occasion"] != "hook" and (self.furthest is None or progress(header) >= progress(record.header)):
             self.furthest, record = path, replace(record, header=header)
         self._record = replace(record, step=header["step"], serial=header["serial"])

@@ -1,9 +1,11 @@
 """The state of each kind of random generator, as a plain value that is quick to compare."""
 
+import ctypes
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import cast, get_args
 
 import numpy as np
 import torch
@@ -11,14 +13,17 @@ import torch
 from .values import dumps, loads
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+_GENERATORS = get_args(Generator)
 GeneratorState = tuple[str, object]
 """The kind of generator, and its state."""
 Globals = dict[str, object]
+_TWISTER_BYTES = 624 * 4 + 4
+_last_numpy_state: dict[bytes, bytes] = {}
 HOST_GENERATORS = ("torch", "python", "numpy")
 
 
 def is_generator(value: object) -> bool:
-    return issubclass(type(value), Generator) and not issubclass(type(value), random.SystemRandom)
+    return issubclass(type(value), _GENERATORS) and not issubclass(type(value), random.SystemRandom)
 
 
 def kind_of(generator: object) -> str | None:
@@ -36,7 +41,9 @@ def state_of(generator: object) -> GeneratorState:
     if isinstance(generator, torch.Generator):
         return kind, generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        return kind, dumps(generator.bit_generator.state)
+        bits = generator.bit_generator
+        # The default kind's state has no arrays, so Python's own pickler serves, which is ten times as fast.
+        return kind, pickle.dumps(bits.state, 4) if type(bits) is np.random.PCG64 else dumps(bits.state)
     if isinstance(generator, np.random.RandomState):
         return kind, dumps(generator.get_state(legacy=False))
     return kind, random.Random.getstate(cast("random.Random", generator))
@@ -70,11 +77,29 @@ def global_states(device: torch.device | None = None) -> Globals:
     states: Globals = {
         "torch": torch.get_rng_state().numpy().tobytes(),
         "python": random.getstate(),
-        "numpy": dumps(np.random.get_state(legacy=False)),
+        "numpy": _numpys_state(),
     }
     if device is not None and hasattr(getattr(torch, device.type, None), "get_rng_state"):
         states[device.type] = getattr(torch, device.type).get_rng_state(device).numpy().tobytes()
     return states
+
+
+def twister_bytes() -> bytes | None:
+    """The memory of NumPy's global generator, which is read a hundred times as fast as its state."""
+    bits = np.random.get_bit_generator() if hasattr(np.random, "get_bit_generator") else None
+    return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
+
+
+def _numpys_state() -> bytes:
+    memory = twister_bytes()
+    if memory is not None and (known := _last_numpy_state.get(memory)) is not None:
+        return known
+    state = np.random.get_state(legacy=False)
+    data = dumps(state)
+    _last_numpy_state.clear()
+    if memory is not None and not state["has_gauss"]:  # drawing a spare Gaussian leaves the memory as it is
+        _last_numpy_state[memory] = data
+    return data
 
 
 def set_global_states(states: Globals, device: torch.device | None = None) -> list[str]:
@@ -84,6 +109,7 @@ def set_global_states(states: Globals, device: torch.device | None = None) -> li
     if "python" in states:
         random.setstate(cast("tuple[object, ...]", states["python"]))
     if "numpy" in states:
+        _last_numpy_state.clear()
         np.random.set_state(_as_fields(states["numpy"]))
     others = states.keys() - HOST_GENERATORS
     if device is not None and device.type in others:

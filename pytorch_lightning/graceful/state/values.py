@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial, reduce
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard, cast
 
 import numpy as np
@@ -48,7 +48,7 @@ def dumps(value: object, limit: float = math.inf) -> bytes:
     pickler.file = file
     pickler.fast = True  # no memo, which would keep a copy of every tensor alive
     try:
-        pickler.dump(_Stacked(value) if is_list_of_numbers(value) else value)
+        pickler.dump(value)
     except Unstorable:
         raise
     except Exception as error:
@@ -92,13 +92,13 @@ def is_list_of_numbers(value: object) -> TypeGuard[list[torch.Tensor]]:
         return False
     if is_trained(first) or set(map(type, value)) != {torch.Tensor}:
         return False
-    return len(set(map(_TRAITS, value))) == 1
+    traits = ("shape", "dtype", "is_cpu", "requires_grad") + (("is_leaf",) if first.requires_grad else ())
+    return all(countOf(map(attrgetter(name), value), getattr(first, name)) == len(value) for name in traits)
 
 
-_TRAITS = attrgetter("shape", "dtype", "is_cpu", "requires_grad", "is_leaf")
+class Stacked:
+    """Has ``dumps`` store such a list as one tensor. It is loaded as a list."""
 
-
-class _Stacked:
     def __init__(self, items: list[torch.Tensor]) -> None:
         self.items = items
 
@@ -125,7 +125,7 @@ class _Pickler(pickle.Pickler):
         if kind in _STORED_NAMES:
             fields = (value.value,) if isinstance(value, Enum) else value if isinstance(value, tuple) else (str(value),)
             return typed, (_STORED_NAMES[kind], *fields)
-        if type(value) is _Stacked:
+        if type(value) is Stacked:
             _refuse_device_in_worker(value.items[0])
             with torch.no_grad():
                 return unstacked, (torch.stack(value.items), is_derived(value.items[0]))

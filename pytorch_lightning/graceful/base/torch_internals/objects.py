@@ -1,11 +1,12 @@
 """Which attributes of torch's own objects are its machinery, and not state of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import torch
 
 MODULE_INTERNALS = frozenset((*vars(torch.nn.Module()), "_compiled_call_impl"))
+_BARE_SIZE = len(vars(torch.nn.Module()))
 _SETTINGS = frozenset((type(None), bool, int, float, str))
 OPTIMIZER_INTERNALS = (
     "state",
@@ -31,13 +32,22 @@ def module_entries(owner: object, is_apart: bool) -> Iterator[tuple[str, object,
         yield from ((name, each, False) for name, each in list(module._parameters.items()) if each is not None)
 
 
-def layer_settings(module: object) -> dict[str, object] | None:
-    """Its attributes, or None if it has submodules, buffers, hooks, or more than numbers, text and tuples of these."""
+def layer_settings(module: object, known: dict[str, object] | None) -> dict[str, object] | None:
+    """Its attributes, or None if it has submodules, buffers, hooks, or more than numbers, text and tuples of these.
+
+    ``known`` itself comes back, and sooner, if the module has just those.
+    """
     held = vars(module)
     if held["_modules"] or held["_buffers"]:
         return None
     if held["_forward_hooks"] or held["_forward_pre_hooks"] or held["_backward_hooks"]:
         return None
+    if known is not None and len(held) == _BARE_SIZE + len(known):
+        for name, value in known.items():
+            if held.get(name, held) is not value:
+                break
+        else:
+            return known
     settings = {name: held[name] for name in held.keys() - MODULE_INTERNALS}
     for value in settings.values():
         if type(value) not in _SETTINGS and not (
@@ -47,14 +57,20 @@ def layer_settings(module: object) -> dict[str, object] | None:
     return {name: list(value) if type(value) is list else value for name, value in settings.items()}
 
 
-def ids_of_modules(root: torch.nn.Module) -> set[int]:
-    """As ``modules()`` would give them, in a fifth of its time."""
-    found, level = {id(root)}, [root]
+def modules_by_id(root: torch.nn.Module) -> dict[int, torch.nn.Module]:
+    """Those that ``modules()`` gives, in a fifth of its time."""
+    found, level = {id(root): root}, [root]
     while level:
-        children = {id(each): each for module in level for each in module._modules.values() if each is not None}
-        level = [each for identity, each in children.items() if identity not in found]
-        found.update(children)
+        children = [each for module in level if module._modules for each in module._modules.values()]
+        level = [each for each in children if each is not None and id(each) not in found]
+        found.update(zip(map(id, level), level, strict=True))
     return found
+
+
+def parameters_of(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    """Their own, without those of their submodules."""
+    held = (each for module in modules if module._parameters for each in module._parameters.values())
+    return [each for each in held if each is not None]
 
 
 def submodules_of(owner: object) -> dict[str, object]:

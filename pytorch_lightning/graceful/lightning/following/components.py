@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, TypedDict, cast
 
+from ...base.torch_internals.objects import modules_by_id, parameters_of
 from ...state import generators
 from ...state.comparison import ScriptComparison
 from ...state.component import Component, Frozen, Place, SaveRequest
@@ -123,13 +124,27 @@ class Modes(Component):
         }
 
     def freeze(self, place: Place) -> Frozen:
-        flags = self._flags()
-        if place == "validation end":
-            flags["training"] = self._loops.modes_before_validation()
-        return lambda _: {
-            kind: {name: flag for name, flag in each.items() if self._initial[kind].get(name) != flag}
-            for kind, each in flags.items()
-        }
+        # By id, since names cost more, and most of these are never saved.
+        modules = modules_by_id(self._trainer.lightning_module)
+        training = {identity: each.training for identity, each in modules.items()}
+        requires_grad = {id(each): each.requires_grad for each in parameters_of(modules.values())}
+        before_validation = self._loops.modes_before_validation() if place == "validation end" else None
+
+        def finish(saving: SaveRequest) -> dict[str, dict[str, bool]]:
+            module = self._trainer.lightning_module
+            flags = {
+                "training": before_validation
+                or {name: training.get(id(each), each.training) for name, each in module.named_modules()},
+                "requires_grad": {
+                    name: requires_grad.get(id(each), each.requires_grad) for name, each in module.named_parameters()
+                },
+            }
+            return {
+                kind: {name: flag for name, flag in each.items() if self._initial[kind].get(name) != flag}
+                for kind, each in flags.items()
+            }
+
+        return finish
 
     def public_state(self, state: object) -> object:
         return state

@@ -1,10 +1,10 @@
 """Notices that a hook has put other weights, such as an average, in the place of those that are trained."""
 
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
 
+from ...base.torch_internals.objects import modules_by_id, parameters_of
 from ...state.objects.fingerprints import spaced_numbers
 from ...state.values import is_dense
 
@@ -28,8 +28,8 @@ class WeightSample:
 
 def _sample(trainer: "Trainer") -> list[torch.Tensor]:
     # The module's own show a submodule that was exchanged for another.
-    first = list(islice(trainer.lightning_module.parameters(), 64))
+    own = parameters_of(modules_by_id(trainer.lightning_module).values())
     trained = [each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]]
-    chosen = (each for some in (first, trained) for each in (*some[:: len(some) // _TENSORS + 1], *some[-1:]))
+    chosen = (each for some in (own, trained) for each in (*some[:: len(some) // _TENSORS + 1], *some[-1:]))
     local = (getattr(each, "to_local", each.detach)() for each in chosen if not torch.nn.parameter.is_lazy(each))
     return [spaced_numbers(each, each.numel() // _NUMBERS + 1).clone() for each in local if is_dense(each)]

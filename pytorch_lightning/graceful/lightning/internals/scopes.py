@@ -10,7 +10,13 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ...base.torch_internals.objects import OPTIMIZER_INTERNALS, ids_of_modules, is_torch_machinery, submodules_of
+from ...base.torch_internals.objects import (
+    OPTIMIZER_INTERNALS,
+    is_torch_machinery,
+    modules_by_id,
+    parameters_of,
+    submodules_of,
+)
 from ...state.generators import undisturbed
 from ...state.objects.ownership import count_as_users, package_of
 from ...state.objects.walk import Role, Scope
@@ -66,15 +72,15 @@ def model_scope(trainer: "Trainer", lightning: Namespace, loaders: Iterable[obje
     data = [each for loader in loaders for each in (loader, *(getattr(loader, "__dict__", {}).values()))]
     saved_anyway = (*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs))
     skipped = {id(each) for each in (*data, *saved_anyway)} - set(map(id, model_roots(trainer, lightning).values()))
-    modules = ids_of_modules(trainer.lightning_module)
-    parameters = cache(lambda: set(map(id, trainer.lightning_module.parameters())))
+    modules = modules_by_id(trainer.lightning_module)
+    parameters = cache(lambda: set(map(id, parameters_of(modules.values()))))
 
     def has_weights(value: object) -> bool:
         return id(value) in modules or (not issubclass(type(value), torch.nn.Module) and id(value) in parameters())
 
     return Scope(
         max_objects=20_000,
-        work=40_000,
+        work=50_000,
         role_of=lambda value: (
             Role.SKIPPED if id(value) in skipped else _role_in_model(lightning, cast("type", type(value)))
         ),
@@ -118,7 +124,7 @@ def data_scope(lightning: Namespace, packages: frozenset[str], *, is_stateful: b
         parts, held = (torch.nn.Module, torch.utils.data.Dataset, DataLoader), vars(owner) | submodules_of(owner)
         return {*internals_of(lightning, kind), *(key for key in held if issubclass(type(held[key]), parts))}
 
-    return Scope(max_objects=2_000, work=8_000, role_of=role_of, internals=internals, is_data=True)
+    return Scope(max_objects=2_000, work=12_000, role_of=role_of, internals=internals, is_data=True)
 
 
 @cache

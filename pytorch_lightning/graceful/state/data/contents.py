@@ -16,7 +16,7 @@ from ..objects.restoring import Restorer
 from ..objects.scan import Scan
 from ..objects.signatures import NUMBERS, digest_of, matches
 from ..objects.tracker import ObjectTracker
-from ..objects.walk import Role, Slot, is_plain
+from ..objects.walk import Role, Slot, begins_plain
 
 
 def describing_paths(scan: Scan) -> list[Path]:
@@ -29,7 +29,7 @@ def _describes(slot: Slot) -> bool:
     if slot.role is Role.HELPER or value is None or not issubclass(type(slot.owner), (Dataset, Sampler)):
         return False
     if type(value) not in (bool, int, float, str):
-        return is_plain(value) or issubclass(type(value), PurePath)
+        return begins_plain(value) or issubclass(type(value), PurePath)
     if type(value) in NUMBERS and clocks.looks_like_time(cast("float", value)):
         return False
     if slot.role is Role.OWN:

@@ -31,6 +31,7 @@ from ..objects.tracker import ObjectTracker, global_changes
 from ..objects.walk import Scope
 from .own_states import OwnStates
 
+_QUICK_SCAN = 0.003
 _END_OF_DATA = sys.maxsize
 _LIGHT = (Kind.GLOBAL, Kind.GENERATOR, Kind.NUMBER)
 # Lightning prefetches one batch, and a stop can fall between two loaders' parts of the next.
@@ -109,7 +110,7 @@ class _Recorder:
         vars(self.results)["put"] = self._put_with_news
 
     def _scan(self, is_between_passes: bool) -> None:
-        began = time.perf_counter()
+        began = time.thread_time()
         changes = self._tracker.changes(DATA_LIMITS)
         heavy = {path: change for path, change in changes.items() if change.kind not in _LIGHT}
         if is_between_passes:
@@ -119,8 +120,9 @@ class _Recorder:
                 self._heavy[path] = change
             elif change.state != self._heavy.get(path, Change(Kind.NOTE)).state:  # too much to send with every batch
                 self._heavy[path] = Change(Kind.NOTE, reason="changes in a worker")
-        # Scanning again finds generators that were made since. It gets 2% of the worker's time.
-        self._scan_again_at = began + 50 * (time.perf_counter() - began)
+        # Scanning again finds generators that were made since. It gets 2% of the worker's CPU time.
+        took = time.thread_time() - began
+        self._scan_again_at, self._early_scans = began + 50 * took, (1, 2, 4, 8) if took < _QUICK_SCAN else (1, 2)
 
     def _put_with_news(self, message: Message) -> None:
         task, data = message
@@ -131,7 +133,7 @@ class _Recorder:
                 if is_end or not isinstance(task, int):
                     self._own_states.clear_untouched_marks()
                     self._scan(is_between_passes=True)
-                elif self._batches in (1, 2, 4, 8) or time.perf_counter() > self._scan_again_at:
+                elif self._batches in self._early_scans or time.thread_time() > self._scan_again_at:
                     self._scan(is_between_passes=False)
                 self._notes += self._restorer.late_notes()
                 task = _Task(task) if isinstance(task, int) else task

@@ -52,6 +52,7 @@ class ClockFinder:
         self.last_seen = now()
         self._numbers: dict[Path, float] | None = None
         self._readings: dict[Path, _Reading] = {}
+        self._have_changed: set[Path] = set()
 
     @property
     def found(self) -> dict[Path, Kind]:
@@ -65,11 +66,12 @@ class ClockFinder:
         earliest, self.last_seen = self.last_seen, now()
         before, self._numbers = numbers if self._numbers is None else self._numbers, numbers
         for path, number in numbers.items() - before.items():
-            earlier = self._readings.pop(path, None)
+            earlier, is_first_change = self._readings.pop(path, None), path not in self._have_changed
+            self._have_changed.add(path)
             may_be_deadline = (path not in before or earlier is not None) and _may_be_deadline(number, earliest)
             if not (looks_like_time(number, earliest) or may_be_deadline):
                 continue
-            if earlier is None and path in before and looks_like_time(before[path]):  # the script set it from the clock
+            if is_first_change and path in before and looks_like_time(before[path]):  # the script set it from the clock
                 earlier = _Reading(before[path], _IMPORTED, Kind.MAYBE_CLOCK)
             if _is_process_id(number) or (earlier is not None and self._has_kept_pace(number, earlier)):
                 self._readings[path] = _Reading(number, earliest, Kind.CLOCK)

@@ -18,8 +18,9 @@ import torch
 
 from ...base.log import swallowing
 from ..changes import Detail, Digest
-from ..values import SCALARS, is_dense, tensor_bytes
+from ..values import CONTAINERS, SCALARS, is_dense, tensor_bytes
 
+_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _CODE = (type, FunctionType, MethodType, BuiltinFunctionType)
 _PRINTABLE = (Decimal, Fraction, range, slice, torch.dtype)
 NAMED = (*_CODE, *_PRINTABLE, Enum, PurePath, bytearray, array)
@@ -41,11 +42,11 @@ _OF_BATCH = _Reach(numbers=64, items=16, enters_objects=True)
 _REACHES = {
     Detail.FULL: _Reach(numbers=2**16, items=2**10, whole_bytes=16_000_000, reads_devices=True),
     Detail.DATA: _Reach(numbers=2**16, items=2**10, whole_bytes=1_000_000),
-    Detail.SAMPLE: _Reach(numbers=64, items=8, reads_devices=True),
-    Detail.DATA_SAMPLE: _Reach(numbers=64, items=8),
+    Detail.SAMPLE: _Reach(numbers=64, items=3, reads_devices=True),
+    Detail.DATA_SAMPLE: _Reach(numbers=64, items=3),
 }
-# A unit of work is what one plain value takes, which is about a microsecond.
-_BYTES_PER_UNIT, _UNITS_PER_ARRAY = 1024, 10
+# A unit of work is about a microsecond.
+_BYTES_PER_UNIT, _UNITS_PER_VALUE, _UNITS_PER_ARRAY = 1024, 3, 10
 
 
 def of_batch(batch: object, earlier: int = 0) -> int:
@@ -131,7 +132,7 @@ class _Sampler:
     def checksum(self, value: object, checksum: int) -> int:
         for piece in self._pieces(value, depth=6):
             checksum = zlib.crc32(piece if isinstance(piece, bytes) else piece.encode(errors="replace"), checksum)
-            self.work += 1 + len(piece) // _BYTES_PER_UNIT
+            self.work += _UNITS_PER_VALUE + len(piece) // _BYTES_PER_UNIT
         return checksum
 
     def _pieces(self, value: object, depth: int) -> Iterator[bytes | str]:
@@ -139,10 +140,12 @@ class _Sampler:
         kind = type(value)
         if kind in SCALARS:
             yield self._scalar(value)
-        elif issubclass(kind, torch.Tensor | np.ndarray | np.generic):
+        elif kind in CONTAINERS:
+            yield from self._container(value, depth)
+        elif issubclass(kind, (torch.Tensor, np.ndarray, np.generic)):
             self.work += _UNITS_PER_ARRAY
             yield from self._array(value)
-        elif issubclass(kind, list | tuple | deque | set | frozenset | dict | UserDict):
+        elif issubclass(kind, (*_CONTAINERS, UserDict)):
             yield from self._container(value, depth)
         elif issubclass(kind, NAMED):
             if isinstance(value, PurePath):
@@ -184,24 +187,26 @@ class _Sampler:
         return places
 
     def _container(self, value: object, depth: int) -> Iterator[bytes | str]:
-        value = value.data if isinstance(value, UserDict) else value
-        assert isinstance(value, list | tuple | deque | set | frozenset | dict)
+        if type(value) not in CONTAINERS and isinstance(value, UserDict):
+            value = value.data
+        assert isinstance(value, _CONTAINERS)
         yield f"[{len(value)}"
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             if value and type(value[0]) in (int, float):
                 with suppress(ValueError, TypeError, OverflowError, RuntimeError):
                     self.work += min(len(value), self._numbers) // 16
                     yield np.array(value[:: self._places(len(value)).step], np.float64).tobytes()
                     return
             items = list(value[:: len(value) // self._items + 1])
-        elif isinstance(value, set | frozenset):
+        elif isinstance(value, (set, frozenset)):
             few = value if len(value) <= self._items else ()
             items = sorted(repr(item) for item in few if type(item) in SCALARS)
         else:
             items = list(islice(dict.items(value) if isinstance(value, dict) else value, self._items))
-        for item in items if depth else ():
-            if self._values_left > 0:
-                yield from self._pieces(item, depth - 1)
+        for item in items:
+            if not depth or self._values_left <= 0:
+                return
+            yield from self._pieces(item, depth - 1)
 
 
 def _name(value: object) -> bytes | str:

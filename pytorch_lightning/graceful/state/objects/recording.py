@@ -15,8 +15,8 @@ import torch
 
 from ...base.torch_internals.objects import is_set_before_forward, module_entries
 from .. import generators
-from ..changes import ALIASES, Change, Changes, Detail, Digest, Kind, Path
-from ..values import CONTAINERS, Unstorable, dumps, is_derived, is_list_of_numbers, is_trained
+from ..changes import ALIASES, UNKNOWN, Change, Changes, Detail, Digest, Kind, Path
+from ..values import CONTAINERS, Stacked, Unstorable, dumps, is_derived, is_list_of_numbers, is_trained
 from . import aliases
 from .baseline import Baseline, InitialValue
 from .in_place import item_bound, kept_parts, mutable_parts
@@ -118,8 +118,9 @@ class Recorder:
         slot, value = seen.slot, seen.value
         if type_is(value, defaultdict) and initial.addresses.get(()) == (id(slot.value), 0):
             value = dict(value)  # it keeps its factory, which may be a lambda
-        data = self._dump(slot, value)
-        parts = list(mutable_parts(slot.value, 0 if is_list_of_numbers(slot.value) else _ALL_ITEMS))
+        stacked = Stacked(value) if is_list_of_numbers(value) else None
+        data = self._dump(slot, stacked or value)
+        parts = list(mutable_parts(slot.value, 0 if stacked else _ALL_ITEMS))
         tables = (part for _, part in parts if isinstance(part, dict | set))
         if any(type(key) is int and key > 2**24 and key in self._ids for each in tables for key in islice(each, 4)):
             raise Unstorable("has ids of objects as its keys")
@@ -129,7 +130,7 @@ class Recorder:
         kept = kept_parts(parts, initial.addresses)
         self._stored.append(aliases.Stored(slot.path, parts, kept))
         kind = Kind.SINGLE if is_single(value) else Kind.RESULT if is_derived(value) else Kind.VALUE
-        signature = self._signer.sign_for_later(seen)
+        signature = UNKNOWN if stacked else self._signer.sign_for_later(seen)
         return Change(kind, data, signature, kept=kept)
 
     def _dump(self, slot: Slot, value: object) -> bytes:

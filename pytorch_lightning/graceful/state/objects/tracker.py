@@ -94,12 +94,13 @@ class ObjectTracker:
 
     def generator_states(self) -> Changes:
         """Of those in the last scan."""
-        current = ((path, child(owner(), path[-1])) for path, owner, _ in self._generators)
-        return {
-            path: Change(Kind.GENERATOR, generators.state_of(each))
-            for path, each in current
-            if generators.is_generator(each)
-        }
+        states, owner_path, owner = {}, None, None
+        for path, find_owner, _ in self._generators:
+            if path[:-1] != owner_path:
+                owner_path, owner = path[:-1], find_owner()
+            if generators.is_generator(generator := child(owner, path[-1])):
+                states[path] = Change(Kind.GENERATOR, generators.state_of(generator))
+        return states
 
     def quick_changes(self) -> Changes:
         """Only the generators and the changed numbers among those of the last scan. Cheap enough for each batch."""

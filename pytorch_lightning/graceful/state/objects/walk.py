@@ -4,7 +4,7 @@ import gc
 import sys
 from argparse import Namespace
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain, islice, takewhile
 from queue import Queue
 from types import FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import NamedTuple, TypeGuard, TypeVar
+from typing import NamedTuple, TypeGuard, TypeVar, cast
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from .ownership import by_type, is_users, package_of
 MAX_DEPTH = 10
 MAX_PARTS = 256
 MAX_GENERATORS = 128
+_NEAREST_GENERATORS = 8
 _PROBED_PARTS = 4
 _CLASS, _NATIVE = "__class__", "__native__"
 
@@ -46,7 +47,7 @@ class _Missing(Enum):
 MISSING: object = _Missing.MISSING
 
 T = TypeVar("T")
-_MOST_PLAIN_ITEMS = 4000
+_MOST_PLAIN_ITEMS = 2000
 # What they draw or show is output, on which no training depends.
 _OUTPUT_PACKAGES = frozenset(("matplotlib", "mpl_toolkits", "seaborn", "plotly", "bokeh", "tqdm", "IPython"))
 
@@ -138,8 +139,9 @@ class _Walk:
             elif role in (Role.OWN, Role.LIBRARY) and type(slot.value) not in CONTAINERS:  # noqa: SIM102
                 if role is Role.OWN or self._objects_left <= 0:
                     found.unseen.append(slot.path)
-        found.unseen += [slot.path for slot in found.generators[MAX_GENERATORS:]]
-        del found.generators[MAX_GENERATORS:]
+        if len(found.generators) > MAX_GENERATORS:  # no resume is exact then, so reading most of them is of no use
+            found.unseen.append(found.generators[_NEAREST_GENERATORS].path)
+            del found.generators[_NEAREST_GENERATORS:]
         return found
 
     def _note(self, path: Path, owner: object) -> None:
@@ -177,10 +179,12 @@ class _Walk:
     def _passes_as_layer(self, path: Path, module: object) -> bool:
         if id(module) in self._seen or not self._scope.has_weights(module):
             return False
-        if (settings := layer_settings(module)) is None:
+        known = None if self._known_layers is None else self._known_layers.get(path)
+        if (settings := layer_settings(module, None if known is None else known.settings)) is None:
             return False
-        layer = Layer(type(module), settings)
-        if self._known_layers is not None and self._known_layers.get(path) != layer:
+        layer = known if known and known.settings is settings and known.kind is type(module) else None
+        layer = layer or Layer(type(module), settings)
+        if self._known_layers is not None and known != layer:
             return False
         self._found.layers[path] = layer
         self._note(path, module)
@@ -207,9 +211,9 @@ class _Walk:
     def _is_worth_entering(self, value: object) -> bool:
         if type(value) not in CONTAINERS:
             return _has_parts(type(value))
-        assert isinstance(value, Collection)
-        is_thorough = len(value) <= min(MAX_PARTS, max(self._items_left, 16))
-        self._items_left -= len(value) if is_thorough else 0
+        length = len(cast("Collection[object]", value))
+        is_thorough = length <= min(MAX_PARTS, max(self._items_left, 16))
+        self._items_left -= length if is_thorough else 0
         return not _is_plain(value, MAX_PARTS if is_thorough else _PROBED_PARTS)
 
 
@@ -288,12 +292,16 @@ def is_plain(value: object) -> bool:
     return _is_plain(value, MAX_PARTS if is_short else _PROBED_PARTS)
 
 
+def begins_plain(value: object) -> bool:
+    return _is_plain(value, _PROBED_PARTS)
+
+
 def _is_plain(value: object, count: int, depth: int = 4) -> bool:
     kind = type(value)
     if kind not in CONTAINERS:
         return kind in SCALARS or kind is torch.Tensor or issubclass(kind, (np.ndarray, np.generic))
-    assert isinstance(value, Collection)
-    for item in islice(value.values() if isinstance(value, dict) else value, count if depth else 0):
+    items: Iterable[object] = value.values() if isinstance(value, dict) else value  # type: ignore[assignment]
+    for item in islice(items, count if depth else 0):
         if type(item) not in SCALARS and not _is_plain(item, _PROBED_PARTS, depth - 1):
             return False
     return True
@@ -315,7 +323,7 @@ def _entries(owner: object, path: Path, found: Found, is_apart: bool) -> Iterato
     kind = type(owner)
     if issubclass(kind, torch.nn.Module):
         yield from module_entries(owner, is_apart)
-    elif issubclass(kind, dict | list | tuple | deque):
+    elif issubclass(kind, (dict, list, tuple, deque)):
         items = list(islice(items_of(owner), MAX_PARTS + 1))
         if len(items) > MAX_PARTS:
             found.probed.append(path)
@@ -394,12 +402,12 @@ def child(owner: object, key: Key) -> object:
     """What a walk finds under ``key``, or ``MISSING``."""
     if type_is(owner, dict) and (value := dict.get(owner, key, MISSING)) is not MISSING:
         return value
+    if isinstance(key, int):
+        return owner[key] if isinstance(owner, (list, tuple, deque)) and key < len(owner) else MISSING
     if key == _CLASS:
         return type(owner)
     if str(key).startswith(_NATIVE):
         return next((part for name, part, _ in _native_entries(owner) if name == key), MISSING)
-    if isinstance(key, int):
-        return owner[key] if isinstance(owner, list | tuple | deque) and key < len(owner) else MISSING
     value = attributes_of(owner).get(key, MISSING)
     if value is MISSING and issubclass(type(owner), torch.nn.Module):
         return next((value for name, value, _ in module_entries(owner, is_apart=True) if name == key), MISSING)

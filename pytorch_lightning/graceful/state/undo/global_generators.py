@@ -1,6 +1,5 @@
 """The state of the process's own random generators, taken in a few microseconds."""
 
-import ctypes
 import random
 from dataclasses import dataclass
 from typing import cast
@@ -10,9 +9,6 @@ import torch
 
 from .. import generators
 from .copies import UndoLog
-
-_TWISTER_WORDS = 624
-_TWISTER_BYTES = 4 * (_TWISTER_WORDS + 1)
 
 NumpyState = dict[str, object]
 
@@ -32,7 +28,7 @@ class GeneratorNote:
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None:
-            getattr(torch, self.device.type).set_rng_state(self.accelerator, self.device)
+            generators.set_global_states({self.device.type: self.accelerator.numpy().tobytes()}, self.device)
 
 
 class GlobalGenerators:
@@ -42,17 +38,12 @@ class GlobalGenerators:
         self._device = device
         self._read_accelerator = getattr(getattr(torch, device.type, None), "get_rng_state", None)
         self._numpy = cast("NumpyState", np.random.get_state(legacy=False))
-        self._twister = _twister_bytes()
+        self._twister = generators.twister_bytes()
 
     def note(self) -> GeneratorNote:
-        twister = _twister_bytes()
+        twister = generators.twister_bytes()
         # A normal draw leaves a second number behind, and taking that one does not move the twister.
         if twister is None or twister != self._twister or self._numpy["has_gauss"]:
             self._numpy, self._twister = cast("NumpyState", np.random.get_state(legacy=False)), twister
         accelerator = None if self._read_accelerator is None else self._read_accelerator(self._device)
         return GeneratorNote(self._device, random.getstate(), self._numpy, torch.get_rng_state(), accelerator)
-
-
-def _twister_bytes() -> bytes | None:
-    bits = np.random.get_bit_generator() if hasattr(np.random, "get_bit_generator") else None
-    return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None

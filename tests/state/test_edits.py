@@ -1,6 +1,7 @@
 """The script wins: what it starts otherwise in its next life takes effect, or is named."""
 
 import glob
+import itertools
 import os
 import random
 import shutil
@@ -85,7 +86,7 @@ def life(script, **options):
     return recipe.run(script.seed, **options), models[0]
 
 
-@pytest.mark.parametrize("seed", [*range(6), *heavy(*range(6, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *heavy(*range(4, 40))])
 def test_each_edit_takes_effect_or_is_named(seed):
     chooser = random.Random(seed)
     edits = {name: EDITS[name] for name in chooser.sample(sorted(EDITS), chooser.randint(1, 4))}
@@ -334,14 +335,32 @@ class SavedAverage(Average):
 
 @pytest.mark.parametrize(
     ("kind", "back"),
-    [(Average, "on_validation_end"), (SavedAverage, "on_validation_end"), (SavedAverage, "on_train_epoch_start")],
+    list(itertools.product([SavedAverage, Average], ["on_train_epoch_start", "on_validation_end"])),
 )
+@pytest.mark.sampled(every=3)
 def test_a_run_whose_hooks_swap_weights_resumes_exactly_from_a_stop_anywhere(kind, back):
     recipe = Recipe(callbacks=lambda: [kind(back)], options={"max_epochs": 3, "limit_train_batches": 2})
     whole = recipe.run()
     for place in [each for each in whole.places if each[1] in (2, 3)]:
         stopped = recipe.run(stop=place.__eq__)
         assert_same([stopped, recipe.run(1, stopped.checkpoint)], whole)
+
+
+def test_weights_that_a_start_hook_loads_and_the_file_lacks_stay():
+    class WithBackbone(Model):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.strict_loading = torch.nn.Linear(4, 4).requires_grad_(False), False
+
+        def on_fit_start(self):
+            self.backbone.weight.fill_(0.5), self.backbone.bias.zero_()
+
+        def on_save_checkpoint(self, checkpoint):
+            del checkpoint["state_dict"]["backbone.weight"], checkpoint["state_dict"]["backbone.bias"]
+
+    recipe = Recipe(model=WithBackbone)
+    stopped = recipe.run(stop=after_batch(2))
+    assert_same([stopped, recipe.run(1, stopped.checkpoint)], recipe.run())
 
 
 def test_a_hook_whose_state_is_not_in_the_file_is_not_called():

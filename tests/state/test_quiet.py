@@ -16,7 +16,7 @@ from lightning_graceful.state.objects import fingerprints
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.utils.data import ConcatDataset, DataLoader
 
-from support.jobs import in_new_process, output
+from support.jobs import output
 from support.resumable import Recipe, after_batch, assert_same
 from support.training import Model, Rows, loader, make_trainer
 
@@ -80,12 +80,12 @@ class Ranking(Model):
         return super().training_step(batch, batch_idx)
 
 
-@pytest.mark.parametrize("options", [{"every_n_train_steps": 2}, {"every_n_train_steps": 4}, {}])
+@pytest.mark.parametrize("options", [{"every_n_train_steps": 2}, {"every_n_train_steps": 4}, {"monitor": "auroc"}])
 def test_a_metric_whose_state_is_withheld_is_named_only_if_it_is_still_needed(options):
     recipe = Recipe(model=Ranking, callbacks=lambda: [ModelCheckpoint("kept", "{step}", save_top_k=-1, **options)])
     recipe.run()
     resumed = recipe.run(resume=shutil.copy(f"kept/step={options.get('every_n_train_steps', 4)}.ckpt", "copy.ckpt"))
-    assert ["model.auroc" in each for each in resumed.warnings] == ([True] if options else [])
+    assert ["model.auroc" in each for each in resumed.warnings] == ([] if "monitor" in options else [True])
     assert "auroc" in resumed.events[-1][1]
 
 
@@ -93,6 +93,9 @@ class Dropping(Model):
     def __init__(self):
         super().__init__()
         self.teacher, self.bank, self.outputs = torch.nn.Linear(4, 4).requires_grad_(False), None, []
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.001)
 
     def drop(self, name, tensor_of):
         reference = weakref.ref(tensor_of(getattr(self, name)))
@@ -172,9 +175,10 @@ def test_ten_times_the_data_is_not_ten_times_the_work():
         recipe = Recipe(lambda: DataLoader(ConcatDataset(datasets), 4), options={"limit_train_batches": 4})
         stopped = recipe.run(stop=after_batch(1))
         assert not recipe.run(resume=stopped.checkpoint).warnings
+        fingerprints.read = read
         return sum(units for _, units in done)
 
-    assert in_new_process(work, 100) < 2 * in_new_process(work, 10)
+    assert work(100) < 2 * work(10)
     assert "Only a sample of data.dataset.datasets[" in output()
 
 

@@ -1,5 +1,6 @@
 """The weights as the checkpoint had them, for hooks that swap others in when a fit starts."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,12 +20,14 @@ def dense_parts(tensors: dict[object, object]) -> dict[object, torch.Tensor]:
 
 
 class LoadedWeights:
-    def __init__(self, module: "LightningModule") -> None:
-        self._module = module
+    def __init__(self, module: "LightningModule", names: Collection[str]) -> None:
+        """``names`` are those in the checkpoint. A hook may load the others, such as a frozen backbone's."""
+        self._module, self._names = module, names
         self._copies = {name: each.to("cpu", copy=True) for name, each in self._weights().items()}
 
     def _weights(self) -> dict[object, torch.Tensor]:
-        return dense_parts(dict(self._module.named_parameters()))
+        tensors = (*self._module.named_parameters(), *self._module.named_buffers())
+        return dense_parts({name: each for name, each in tensors if name in self._names})
 
     def _changed(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         pairs = ((each, self._copies.get(name)) for name, each in self._weights().items())

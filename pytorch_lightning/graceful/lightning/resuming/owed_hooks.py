@@ -28,6 +28,8 @@ class OwedHooks:
     def __init__(self, host: Host, checkpoint: Mapping[str, object]) -> None:
         self._host, self._trainer, self._pl = host, host.trainer, host.pl
         self._owes_last_file = False
+        weights = checkpoint.get("state_dict")
+        self._weight_names = set(weights) if isinstance(weights, Mapping) else set()
         self._weights: LoadedWeights | None = None
         self._open_hook, self._finished = "", 0
         self._has_batch = False
@@ -57,20 +59,21 @@ class OwedHooks:
         receivers = (*self._host.callbacks, self._trainer.lightning_module)
         hooks = (getattr(each, hook) for each in receivers for hook in _FIT_STARTS if self._host.implements(each, hook))
         if any(not str(getattr(each, "__module__", "")).startswith(f"{self._host.lightning.name}.") for each in hooks):
-            self._weights = LoadedWeights(self._trainer.lightning_module)
+            self._weights = LoadedWeights(self._trainer.lightning_module, self._weight_names)
+
+    def are_weights_swapped(self) -> bool:
+        return self._weights is not None and not self._weights.are_in_place
 
     def undo_swap_at_start(self) -> None:
         """The run that is continued had called these hooks long before its save."""
-        if self._weights is not None and not self._weights.are_in_place:
+        if self._weights is not None:
             self._weights.put_back()
             self._reload_states(self._callbacks_with(*_FIT_STARTS))
             announce("A hook has changed the weights as the fit began. The run goes on from the saved ones.")
-        self._weights = None
 
-    def start_epoch_again(self, notes: list[str]) -> None:
+    def start_epoch_again(self, notes: list[str], *, is_swapped: bool) -> None:
         """For what the hook sets up. What it does to saved state has been done once already, and is taken back."""
         trainer, starters = self._trainer, self._callbacks_with(_EPOCH_START)
-        was_swapped = self._weights is not None and not self._weights.are_in_place
         with ExitStack() as after_undo, ExitStack() as undo:
             if starters or self._host.implements(trainer.lightning_module, _EPOCH_START):
                 undo.callback(self._reload_states, starters)
@@ -86,7 +89,7 @@ class OwedHooks:
                         f"{type(receiver).__name__}.{_EPOCH_START} failed when it was called again ({error!r})"
                     )
             # In a branch a start hook may set weights for good. This hook has shown that it was only a swap.
-            if was_swapped and self._weights is not None and self._weights.are_in_place:
+            if is_swapped and self._weights is not None and self._weights.are_in_place:
                 after_undo.callback(self._weights.put_back)
 
     def _reload_states(self, callbacks: "list[Callback]") -> None:

@@ -165,19 +165,22 @@ class Resume:
         """In the place of the start of the epoch, or before it if that is what comes next."""
         trainer, parts = self._trainer, self._parts.all
         self._reconciliation.apply(self._script, self.notes)
-        if self._is_continuation:
-            self._hooks.undo_swap_at_start()
+        is_swapped = self._hooks.are_weights_swapped()
         self._parts.data.rebuild(self._data)
-        if self.place == "epoch":
-            return self._load_all()
-        if self.place != "epoch end":
-            self._snapshot.load({name: parts[name] for name in ("modes", "attributes")}, [])
+        if self.place not in ("epoch", "epoch end"):
+            # A hook that swaps the weights back needs what its start hook has put aside.
+            self._snapshot.load(
+                {name: parts[name] for name in (["modes"] if is_swapped else ["modes", "attributes"])}, []
+            )
             self._parts.data.loaders.tell_samplers_the_epoch()
-            self._hooks.start_epoch_again(self.notes)
+            self._hooks.start_epoch_again(self.notes, is_swapped=is_swapped)
             before, now = self._saved["accumulate_grad_batches"], trainer.accumulate_grad_batches
             if before != now:
                 self.notes.append(f"accumulate_grad_batches was {before} and is now {now}")
-        return None
+        if is_swapped and self._is_continuation:
+            self._hooks.undo_swap_at_start()
+        if self.place == "epoch":
+            self._load_all()
 
     def enter_batches(self, start_loaders: Callable[[], None]) -> None:
         """The epoch loop has just set its counters to zero, and is about to call ``start_loaders``."""

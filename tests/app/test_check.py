@@ -167,10 +167,11 @@ def test_the_script_as_people_type_it():
 
 def test_the_real_command_on_a_script_that_does_not_repeat_itself():
     Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text("import sys\nopen('hidden', 'a').write(sys.orig_argv[1] + ' ')")
+    Path("site/sitecustomize.py").write_text("import os, sys\nopen(f'ran-{os.getpid()}', 'w').write(sys.orig_argv[1])")
     status, said = check_for_real(SCRIPT, "unseeded", "files", env={"PYTHONPATH": "site"})
     assert status == 1 and "does not repeat itself, even unstopped: step 1 (epoch 0, batch 0)" in said, said
-    assert sorted(os.listdir()) == ["hidden", "site"] and Path("hidden").read_text().count(SCRIPT) == 2
+    assert [name for name in os.listdir() if not name.startswith("ran-")] == ["site"]
+    assert [path.read_text() for path in Path().glob("ran-*")].count(SCRIPT) == 2
 
 
 def test_a_stopped_check_leaves_no_process_and_no_file():

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -100,13 +101,16 @@ def test_nothing_is_kept_of_what_is_new_unchanged_appended_to_or_cleaned_up():
         with open("log", "a") as file:
             file.write("new")
         os.remove("scratch")
+        with tempfile.NamedTemporaryFile(dir="folder"), tempfile.TemporaryFile(dir="folder"):
+            Path("folder/new").touch()
         Path("of this run").write_text("newer")
 
-    for name in ("same", "log", "scratch", "of this run"):
+    os.mkdir("folder")
+    for name in ("same", "log", "scratch", "of this run", "folder/old"):
         Path(name).write_text("old")
     os.utime("of this run", (time.time() + 1,) * 2)
     failed_run(hook)
-    assert sorted(os.listdir()) == ["log", "of this run", "same"]
+    assert sorted(os.listdir()) == ["folder", "log", "of this run", "same"]
 
 
 def test_a_hook_that_fails_or_is_killed_halfway():

@@ -56,6 +56,8 @@ def notify(path: object, change: Change) -> None:
             # Opening follows a link, and removing or renaming does not.
             is_followed = change is not Change.REPLACE or last in (os.curdir, os.pardir)
             name = os.path.realpath(name) if is_followed else os.path.join(os.path.realpath(directory), last)
+            if change is not Change.REPLACE and os.path.isdir(name):
+                return  # `tempfile` opens a directory to make a file in it
         if "__pycache__" not in name and not name.startswith(("/proc/", "/sys/")):
             for observer in _observers[:1]:
                 observer(name, change)

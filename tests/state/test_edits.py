@@ -126,8 +126,6 @@ def test_each_edit_takes_effect_or_is_named(seed):
 
 def test_a_value_that_the_script_restores_by_itself_is_no_edit():
     class Restores(Model):
-        count = None
-
         def __init__(self):
             super().__init__()
             self.count = 0
@@ -165,6 +163,30 @@ def test_a_second_fit_of_the_same_objects_tells_the_first_ones_work_from_an_edit
     assert ["model.annealed" in str(each.message) for each in said if "not exact" in str(each.message)] == (
         [True] if is_edited else []
     )
+
+
+def test_a_place_in_a_table_that_has_become_smaller_starts_anew():
+    def queue(length):
+        def push(self):
+            self.queue[self.place] = 1
+            self.place = (self.place + 1) % length
+
+        return Recipe(model=with_step(push, queue=torch.zeros(length), place=0))
+
+    (warning,) = queue(4).run(resume=queue(10).run(stop=after_batch(5)).checkpoint).warnings
+    assert "model.queue" in warning and "model.place" in warning
+
+
+@pytest.mark.parametrize(("name", "before", "after"), [("scale", 1, 2), ("root", "first", "second")])
+def test_a_datasets_number_makes_it_other_data_and_its_folder_does_not(name, before, after):
+    def recipe(value):
+        rows = Rows()
+        setattr(rows, name, value)
+        os.mkdir(str(value))
+        return Recipe(lambda: DataLoader(rows, 4))
+
+    resumed = recipe(after).run(resume=recipe(before).run(stop=after_batch(1)).checkpoint)
+    assert len(resumed.warnings) == (name == "scale") and f"data.dataset.{name}" in str(resumed.warnings) + output()
 
 
 def test_a_dataset_that_outlives_its_reloaded_loaders_is_the_same_data():
@@ -415,6 +437,16 @@ def test_a_total_that_is_near_the_date_is_named():
         self.tokens = {1: round(time.time(), -6), 5: self.tokens + 1e6}.get(self.global_step, self.tokens)
 
     assert "model.tokens" in warnings_after(with_step(count, tokens=0.0))[0]
+
+
+def test_a_timer_of_the_validation_is_not_named():
+    class Timed(Model):
+        def on_validation_start(self):
+            self.began = time.perf_counter()
+
+    recipe = Recipe(model=Timed)
+    for batch in (1, 5):
+        assert not recipe.run(resume=recipe.run(stop=after_batch(batch)).checkpoint).warnings
 
 
 def test_a_method_that_was_put_back_and_a_figure_are_not_named():

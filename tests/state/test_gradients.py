@@ -10,7 +10,7 @@ from lightning_graceful import last_report
 from lightning_graceful.lightning.following import gradients
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from support.jobs import signal_self
+from support.jobs import in_new_process, output, signal_self
 from support.training import At, Model, loader, make_trainer, weights
 
 
@@ -54,3 +54,30 @@ def test_only_gradients_that_no_step_has_used_are_saved(clear, every, is_saved, 
     _, resumed, warned = fit(clear, every, "saved")
     assert (resumed == fit(clear, every, "reference")[1]) == is_exact
     assert len(warned) == (not is_exact) and all("needed gradients" in text for text in warned)
+
+
+@pytest.mark.heavy
+def test_three_ranks_add_their_gradients_in_the_order_that_they_did():
+    """DDP's first step decides the layout of its buckets, and a resume has no such step."""
+
+    class Crossed(Model):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(5))
+
+        def training_step(self, batch, batch_idx):
+            for number in (3, 0, 4, 1, 2):
+                batch = batch + self.layers[number](batch).tanh()
+            return super().training_step(batch, batch_idx)
+
+    def life(directory, stop_at=0):
+        torch.manual_seed(0)
+        model, stop = Crossed(), At("on_train_batch_end", signal_self, stop_at)
+        options = {"strategy": "ddp_fork", "devices": 3, "accumulate_grad_batches": 2}
+        with suppress(KeyboardInterrupt):
+            make_trainer(stop, ModelCheckpoint(directory), **options).fit(model, loader(96), ckpt_path="last")
+        return weights(model)
+
+    in_new_process(life, "saved", 4)
+    assert in_new_process(life, "saved") == in_new_process(life, "whole")
+    assert "Resuming at epoch 0, step 2." in output()

@@ -85,7 +85,7 @@ def _pass(saved: Fields) -> PassState:
     return PassState(
         origin=_generators(saved["origin"]),
         first_fetch=_generators(saved["first_fetch"]) if saved["first_fetch"] else None,
-        marks=[_generators(mark) for mark in cast("list[bytes]", saved["marks"])],
+        fetch_states=[_generators(each) for each in cast("list[bytes]", saved["marks"])],
         fetched=cast("int", saved["fetched"]),
         ahead=cast("int", saved["ahead"]),
         is_exhausted=False,

@@ -56,10 +56,10 @@ def _loader(saved: Fields) -> Fields:
 
 
 def _pass(saved: Fields) -> Fields:
-    return saved | {
+    return {name: value for name, value in saved.items() if name != "marks"} | {
         "origin": _changes(saved["origin"], Detail.DATA),
         "first_fetch": saved["first_fetch"] and _changes(saved["first_fetch"], Detail.DATA),
-        "marks": [_changes(each, Detail.DATA) for each in cast("list[object]", saved["marks"])],
+        "fetch_states": [_changes(each, Detail.DATA) for each in cast("list[object]", saved["marks"])],
         "workers_at_start": _pool(saved["workers_at_start"]),
         "workers": _pool(saved["workers"]),
     }

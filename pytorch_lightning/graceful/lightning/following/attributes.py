@@ -41,6 +41,7 @@ class Reconciled(NamedTuple):
     state: AttributesState
     edited: list[Path]
     overruled: list[Path]
+    out_of_range: list[Path]
 
 
 class _FrozenAttributes:
@@ -68,7 +69,9 @@ class Attributes(Component):
         """A resume may skip it, so what it changes has to be saved."""
         self._tracker.take_baseline(takes_over=False)
         yield
-        self._changed_by_sanity_check = self._tracker.baseline, self._tracker.changed_paths(self._tracker.scan())
+        scan = self._tracker.scan()
+        changed = [path for path in self._tracker.changed_paths(scan) if path not in scan.clocks]
+        self._changed_by_sanity_check = self._tracker.baseline, changed
 
     def take_baseline(self) -> None:
         earlier, self._changed_by_sanity_check = self._changed_by_sanity_check, None
@@ -135,7 +138,7 @@ class Attributes(Component):
         device: torch.device = self._trainer.strategy.root_device
         if saved["device"] != device.type:
             self._restorer.follow_module(DeviceMove(source=saved["device"] or "", target=device))
-        return Reconciled(state, edits.edited, edits.overruled)
+        return Reconciled(state, edits.edited, edits.overruled, edits.out_of_range)
 
     def load_state_dict(self, state: object, notes: list[str]) -> None:
         self.lost = self._restorer.restore(cast("AttributesState", state)["changes"], notes)

@@ -48,14 +48,21 @@ class DataState(TypedDict):
     epoch_length: int | None
 
 
+class Offset(NamedTuple):
+    """A number that suggests that the script has advanced a loader by itself."""
+
+    name: str
+    is_in_loader: bool
+
+
 class FittedData(NamedTuple):
     """A saved state, as far as it fits today's loaders."""
 
     state: DataState
     states_in_file: list[object]
     """Those of the stateful loaders, from Lightning's part of the checkpoint."""
-    offsets: dict[int, str]
-    """By the id of a ``FollowedLoader``: what shows that the script has advanced it by itself."""
+    offsets: dict[int, Offset]
+    """By the id of a ``FollowedLoader``."""
 
 
 def may_save_by_itself(run: Run) -> bool:
@@ -256,10 +263,13 @@ class Data(Component):
             self.loaders.continue_at(saved["position"], are_same_loaders=bool(saved["train"]["loaders"]))
         for each, loader_state in pairs:
             name = type(getattr(each.loader, "dataset", each.loader)).__name__
+            offset = fitted.offsets.get(id(each))
             if not each.begins_elsewhere:
                 each.restorer.restore(loader_state["changes"], notes)
-            elif id(each) in fitted.offsets:
-                announce(f"{name} goes on by itself, from {fitted.offsets[id(each)]}, so none of it is skipped.")
+                if offset is not None and offset.is_in_loader:  # so it was no offset after all
+                    notes.append(f"{offset.name} is not what it was, so this counts as other data")
+            elif offset is not None:
+                announce(f"The loader of {name} goes on by itself, from {offset.name}, so none of it is skipped.")
             else:
                 notes.append(f"{name} begins with other batches than it did, so none is skipped")
 

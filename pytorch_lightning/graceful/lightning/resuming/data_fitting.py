@@ -12,7 +12,7 @@ from ...state.data.loaders import FollowedLoader, LoaderState
 from ...state.generators import global_states
 from ...state.objects.walk import name_of
 from ...state.values import dumps
-from ..following.data import Data, DataState, FittedData
+from ..following.data import Data, DataState, FittedData, Offset
 from ..internals.host import Host
 from ..internals.loaders import STAGES, FetchPosition, Stage
 from .reconciling import listed
@@ -22,7 +22,7 @@ class DataFitting:
     def __init__(self, host: Host, data: Data, checkpoint: Mapping[str, object]) -> None:
         self._trainer, self._loops, self._data = host.trainer, host.loops, data
         self._states_in_file: list[object] = []
-        self._offsets: dict[int, str] = {}
+        self._offsets: dict[int, Offset] = {}
         saved = checkpoint.get(type(host.datamodule).__qualname__)
         items = saved.items() if isinstance(saved, Mapping) else []
         self._datamodule_counts = {value: f"the data module's {key!r}" for key, value in items if type(value) is int}
@@ -104,7 +104,7 @@ class DataFitting:
         names = [*map(name_of, contents.offsets)]
         names += [name for count, name in self._datamodule_counts.items() if count in amounts]
         if names:
-            self._offsets[id(loader)] = names[0]
+            self._offsets[id(loader)] = Offset(names[0], is_in_loader=bool(contents.offsets))
         return bool(contents.offsets)
 
     def _with_scripts_generators(

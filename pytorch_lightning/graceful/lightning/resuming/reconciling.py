@@ -62,6 +62,10 @@ class Reconciliation:
                 notes += [
                     f"the script starts {name_of(path)} otherwise, and its value is used" for path in result.edited
                 ]
+                notes += [
+                    f"{name_of(path)} starts anew, since it would point past a smaller table"
+                    for path in result.out_of_range
+                ]
             if result.overruled:
                 announce(
                     f"{listed(list(map(name_of, result.overruled)))}: the saved values are used, although the script"

@@ -23,7 +23,10 @@ def _mapped(saved: LoaderState, convert: Callable[[Changes], Changes]) -> Loader
     state["changes"], state["workers"] = convert(saved["changes"]), of_pool(saved["workers"])
     if saved["current"] is not None:
         current = state["current"] = saved["current"].copy()
-        current["origin"], current["marks"] = convert(current["origin"]), list(map(convert, current["marks"]))
+        current["origin"], current["fetch_states"] = (
+            convert(current["origin"]),
+            list(map(convert, current["fetch_states"])),
+        )
         current["first_fetch"] = current["first_fetch"] and convert(current["first_fetch"])
         current["workers"], current["workers_at_start"] = (
             of_pool(current["workers"]),
@@ -101,7 +104,7 @@ def approximate(saved: LoaderState, loader: FollowedLoader, used: int) -> Loader
         state["current"] = PassState(
             origin=current["origin"],
             first_fetch=current["first_fetch"],
-            marks=[],
+            fetch_states=[],
             fetched=used % loader.length if loader.length else used,
             ahead=0,
             is_exhausted=False,

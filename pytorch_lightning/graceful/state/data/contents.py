@@ -1,5 +1,6 @@
 """Knows a dataset again by how the script had started it."""
 
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -90,8 +91,15 @@ def compare(
             _is_saved_value(tracker.value_at(path), change) or _is_by_chance(before, now, script)
         ):
             continue
-        (found.moved if is_same(before, now, counts_folders=False) else found.other).append(path)
+        if is_same(before, now, counts_folders=False) or _is_folder(tracker.value_at(path)):
+            found.moved.append(path)
+        else:
+            found.other.append(path)
     return found
+
+
+def _is_folder(value: object) -> bool:
+    return (type(value) is str or issubclass(type(value), PurePath)) and os.path.isdir(str(value))
 
 
 def _is_saved_value(value: object, change: Change) -> bool:

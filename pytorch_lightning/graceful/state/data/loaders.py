@@ -100,7 +100,7 @@ class FollowedLoader:
             opened, self._restored = self._restored, None
             return opened
         if self._passes:
-            self.source.own_states.clear_marks()
+            self.source.own_states.clear_traces()
         ending, opened = self._pass(), Pass(self.source, self._workers_to_revive)
         self._lasting_iterators, self._iterators = self._same_iterators(), self.tracker.iterators
         self._passes += 1
@@ -248,10 +248,10 @@ class FollowedLoader:
                 self._pass = weakref.ref(self._restored)
                 self._restored.is_exhausted = True
         if self.has_loaded_own_state:
-            self.source.own_states.note_marks(saved["in_use"])
+            self.source.own_states.note_traces(saved["in_use"])
             if current is None:
                 # A loader may still need a state that it has put aside, but not a flag that it is within a pass.
-                self.source.own_states.clear_marks(only_flags=not loader_iterators.is_torchdata(self.loader))
+                self.source.own_states.clear_traces(only_flags=not loader_iterators.is_torchdata(self.loader))
         self.source.own_states.forget()
 
     def _restore_between_passes(self, saved: LoaderState, own_state: object) -> None:

@@ -14,7 +14,7 @@ class OwnStates:
         self._tracker = tracker
         self._before: dict[Path, Observed] = {}
         self._dictionaries: dict[int, tuple[object, dict[str, object]]] = {}
-        self._marks: dict[Path, tuple[Observed, object]] = {}
+        self._traces: dict[Path, tuple[Observed, object]] = {}
 
     def _attributes(self) -> dict[Path, Observed]:
         """Those that a ``state_dict`` is about, with copies of their values."""
@@ -57,36 +57,36 @@ class OwnStates:
 
     def in_use(self) -> list[Path]:
         """The attributes that a run has set by itself."""
-        paths = (path for path, seen in self._attributes().items() if _is_set(seen.value) and path not in self._marks)
+        paths = (path for path, seen in self._attributes().items() if _is_set(seen.value) and path not in self._traces)
         return list(paths)[:1024]
 
-    def note_marks(self, in_use: Collection[Path]) -> None:
+    def note_traces(self, in_use: Collection[Path]) -> None:
         """What loading has set, and the saved run did not have, is meant for one pass only.
 
-        Loaders keep such a mark until they are exhausted, which Lightning does not wait for, or even for good.
+        Loaders keep such a trace until they are exhausted, which Lightning does not wait for, or even for good.
         """
         used = set(map(without_keys, in_use))
         for path, seen in self._attributes().items():
             before = self._before[path].value if path in self._before else _default(seen.slot)
             if _is_set(seen.value) and (before is None or before is False) and without_keys(path) not in used:
-                self._marks[path] = seen, before
+                self._traces[path] = seen, before
         self.forget()
 
-    def clear_marks(self, only_flags: bool = False) -> None:
-        for path, (seen, before) in list(self._marks.items()):
+    def clear_traces(self, only_flags: bool = False) -> None:
+        for path, (seen, before) in list(self._traces.items()):
             if before is False or not only_flags:
                 _put(seen.slot, before)
-                del self._marks[path]
+                del self._traces[path]
 
-    def clear_untouched_marks(self) -> None:
+    def clear_untouched_traces(self) -> None:
         """Where it is not known which attributes a run sets by itself."""
-        now = self._attributes() if self._marks else {}
-        self._marks = {
+        now = self._attributes() if self._traces else {}
+        self._traces = {
             path: (seen, before)
-            for path, (seen, before) in self._marks.items()
+            for path, (seen, before) in self._traces.items()
             if path in now and now[path].slot.value is seen.slot.value and _is_same(now[path].value, seen.value)
         }
-        self.clear_marks()
+        self.clear_traces()
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -27,8 +27,8 @@ OwnState = bytes | Literal["in the file", "withheld"] | None
 T = TypeVar("T")
 WORKERS_LOST = "the state of a loader's workers could not be saved"
 # A replay is faithful only with the random state before each fetch, since the steps between them draw too.
-_MOST_MARKS = 100
-_MOST_SAVED_IN_MARKS = 500
+_MOST_FETCH_STATES = 100
+_MOST_SAVED_GENERATORS = 500
 
 
 @runtime_checkable
@@ -56,7 +56,7 @@ class PoolState(TypedDict):
 class PassState(TypedDict):
     origin: Changes
     first_fetch: Changes | None
-    marks: list[Changes]
+    fetch_states: list[Changes]
     """From before each of the last fetches."""
     fetched: int
     ahead: int
@@ -152,9 +152,11 @@ class Pass(Iterator[object]):
         self.first_fetch: Changes | None = None
         self.fetched = self._skipped = 0
         self.checks.restart({}, 0)
-        self.marks: deque[Changes] = deque(maxlen=MOST_AHEAD + 1 if self.kind == "indexed" else _MOST_MARKS)
+        self.fetch_states: deque[Changes] = deque(
+            maxlen=MOST_AHEAD + 1 if self.kind == "indexed" else _MOST_FETCH_STATES
+        )
         self.is_exhausted = self.has_failed = self._is_rewound = False
-        self._is_marking = self._in_process
+        self._notes_fetch_states = self._in_process
         self._only_counts = self._has_begun = False
 
     def open(self) -> None:
@@ -214,8 +216,8 @@ class Pass(Iterator[object]):
             batch = next(self.iterator) if self._has_begun else self._begin_fetching()
         except StopIteration:
             self.is_exhausted = True
-            if self._is_marking and self.marks:
-                self.marks.pop()
+            if self._notes_fetch_states and self.fetch_states:
+                self.fetch_states.pop()
             raise
         except BaseException:
             self.has_failed = True
@@ -237,9 +239,9 @@ class Pass(Iterator[object]):
 
     def _before_fetch(self) -> None:
         self.forget_used(self.source.lookahead)
-        if self._is_marking:
-            self.marks.append(global_changes() | self.source.tracker.quick_changes())
-            self.first_fetch = self.first_fetch or self.marks[-1]  # samplers draw their order only now
+        if self._notes_fetch_states:
+            self.fetch_states.append(global_changes() | self.source.tracker.quick_changes())
+            self.first_fetch = self.first_fetch or self.fetch_states[-1]  # samplers draw their order only now
 
     def _after_fetch(self, batch: object) -> None:
         if self.kind != "indexed":
@@ -249,10 +251,10 @@ class Pass(Iterator[object]):
         if self._in_process and self.fetched - self._skipped in (1, 2):
             self.source.tracker.scan()  # for generators that are made on first use
         if self.kind == "indexed" and self.fetched - self._skipped == 2:
-            # Marks would slow tiny steps down, and a loader that draws nothing needs none.
-            draws = self._in_process and self.marks[-1] != global_changes() | self.source.tracker.quick_changes()
-            self._is_marking = self._in_process and (draws or self._may_run_ahead)
-            self._only_counts = not self._is_marking
+            # Those would slow tiny steps down, and a loader that draws nothing needs none.
+            draws = self._in_process and self.fetch_states[-1] != global_changes() | self.source.tracker.quick_changes()
+            self._notes_fetch_states = self._in_process and (draws or self._may_run_ahead)
+            self._only_counts = not self._notes_fetch_states
 
     def hold(self, batches: Iterable[object]) -> None:
         self.held.extend(batches)
@@ -267,13 +269,13 @@ class Pass(Iterator[object]):
         """The loader's own state has taken it to the saved place, past batches that we have not seen."""
         self.fetched, self.first_fetch = saved["fetched"], saved["first_fetch"]
         self.checks.restart(saved["checks"], self.fetched)
-        self.marks.extend(saved["marks"])
+        self.fetch_states.extend(saved["fetch_states"])
         self.loaded_state = own_state
 
     def undo_failed_fetch(self) -> None:
         """The fetch will be repeated, so what it has drawn must not count."""
-        if self.has_failed and self._is_marking and self.marks:
-            self.source.restorer.put_back(self.marks.pop())
+        if self.has_failed and self._notes_fetch_states and self.fetch_states:
+            self.source.restorer.put_back(self.fetch_states.pop())
 
     def latest_indices(self) -> object | None:
         return self.checks.indices_of(self.fetched if self.has_failed else self.fetched - len(self.held) - 1)
@@ -281,8 +283,8 @@ class Pass(Iterator[object]):
     def position(self, most_fetches: int) -> PassPosition:
         if (workers := worker_states_of(self.built)) is not None:
             workers.remember(most_fetches)
-        fields = {name: vars(self)[name] for name in ("fetched", "served", "is_exhausted", "_is_marking")}
-        return PassPosition(most_fetches, self.fetched, fields | {"marks": self.marks.copy()})
+        fields = {name: vars(self)[name] for name in ("fetched", "served", "is_exhausted", "_notes_fetch_states")}
+        return PassPosition(most_fetches, self.fetched, fields | {"fetch_states": self.fetch_states.copy()})
 
     def can_rewind_to(self, position: PassPosition) -> bool:
         return 0 <= self.fetched - position.fetched <= position.most_fetches
@@ -304,13 +306,15 @@ class Pass(Iterator[object]):
         if ahead > self.fetched:
             saving.notes.append("the stop fell where one of several loaders started over, so a batch is left out")
             ahead = self.fetched
-        marks = list(self.marks) if self._is_marking else []
+        fetch_states = list(self.fetch_states) if self._notes_fetch_states else []
         checked = self.fetched - ahead if self.kind == "indexed" else self.fetched
         at_start, workers = self._worker_states(ahead, saving.notes)
         return PassState(
             origin=self._origin,
             first_fetch=self.first_fetch,
-            marks=marks[-max(MOST_AHEAD + 1, _MOST_SAVED_IN_MARKS // len(marks[-1])) :] if marks else [],
+            fetch_states=fetch_states[-max(MOST_AHEAD + 1, _MOST_SAVED_GENERATORS // len(fetch_states[-1])) :]
+            if fetch_states
+            else [],
             fetched=self.fetched,
             ahead=ahead,
             is_exhausted=self.is_exhausted,

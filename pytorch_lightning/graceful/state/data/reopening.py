@@ -67,8 +67,8 @@ class Reopening:
         numbers, held = range(opened.fetched, saved["fetched"]), []
         try:
             for number in numbers if is_indexed else self._watch(numbers):
-                if (from_end := saved["fetched"] - number) <= len(saved["marks"]):
-                    restorer.put_back(saved["marks"][-from_end])
+                if (from_end := saved["fetched"] - number) <= len(saved["fetch_states"]):
+                    restorer.put_back(saved["fetch_states"][-from_end])
                 batch = opened.fetch(is_served=False)
                 if number == 0 and not opened.checks.begins_as(saved["checks"]):
                     self.begins_elsewhere = True

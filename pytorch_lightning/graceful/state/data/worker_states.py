@@ -131,7 +131,7 @@ class _Recorder:
             self._batches += 1
             with swallowing("tell a worker's state"):  # the main process then misses the news, and says so
                 if is_end or not isinstance(task, int):
-                    self._own_states.clear_untouched_marks()
+                    self._own_states.clear_untouched_traces()
                     self._scan(is_between_passes=True)
                 elif self._batches in self._early_scans or time.thread_time() > self._scan_again_at:
                     self._scan(is_between_passes=False)
@@ -140,7 +140,7 @@ class _Recorder:
                 vars(task)["news"] = _News(self._worker, is_end, self._changes(), self._notes[:], self._complaints[:1])
                 self._notes.clear()
         elif self.setup.outlives_own_state:  # torchdata's worker has started, and has loaded its state
-            self._own_states.note_marks(())
+            self._own_states.note_traces(())
         self._put((task, data))
 
     def _changes(self) -> dict[Path, Change | None]:

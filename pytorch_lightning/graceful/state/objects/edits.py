@@ -1,9 +1,11 @@
 """The script wins: a saved value is restored only where the new script starts it as the old one did."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import cast
 
+import numpy as np
 import torch
 
 from ...base.log import note_swallowed
@@ -50,6 +52,8 @@ class Edits:
         """The leaves that stay as the new script sets them."""
         self.overruled: list[Path] = []
         """The tables that start otherwise, most likely by chance, and are restored."""
+        self.out_of_range: list[Path] = []
+        """The whole numbers that are not restored, since they may be places in a table that has become smaller."""
 
     def applied_to(self, changes: Changes, starts: Starts) -> Changes:
         result = dict(changes)
@@ -61,7 +65,23 @@ class Edits:
                     del result[path]
                 else:
                     result[path] = merged
-        return result
+        for table in changes.keys() - result.keys():
+            self.out_of_range += self._places_past_the_end(table, starts[table][0].get(()), result)
+        return {path: change for path, change in result.items() if path not in self.out_of_range}
+
+    def _places_past_the_end(self, table: Path, before: Leaf | None, changes: Changes) -> Iterator[Path]:
+        now = self._tracker.baseline.outlines_at(table)[0].get(())
+        if not (before and now and before.shape and now.shape):
+            return
+        for path, change in changes.items():
+            if path[:-1] == table[:-1] and change.kind in (Kind.NUMBER, Kind.SINGLE):
+                value = _value_of(change)
+                number = (
+                    value.item() if isinstance(value, torch.Tensor | np.generic) and math.prod(value.shape) else value
+                )
+                sizes = zip(before.shape, now.shape, strict=False)
+                if type(number) is int and any(new <= number <= old and new < old for old, new in sizes):
+                    yield path
 
     def _edited_leaves(self, path: Path, change: Change, old: list[Outline]) -> list[Path]:
         new = self._tracker.baseline.outlines_at(path)

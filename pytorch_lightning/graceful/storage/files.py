@@ -12,7 +12,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from ..base.log import swallowing
+from ..base.log import note_swallowed, swallowing
 from . import staging
 from .local_files import Fill, write_local
 from .watching import Change, notify
@@ -35,6 +35,21 @@ def remove_checkpoint(path: object) -> None:
             shutil.rmtree(name)
         else:
             os.unlink(name)
+
+
+def is_present(fs: AbstractFileSystem, path: str) -> bool:
+    """Unlike ``fs.exists``, it does not take a disk's error for a missing file."""
+    try:
+        fs.info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except Exception as error:
+        if isinstance(fs, LocalFileSystem):
+            raise
+        # Some stores report a missing file with an error of their own.
+        note_swallowed(error, f"look up {path}")
+        return bool(fs.exists(path))
+    return True
 
 
 def set_aside_name(name: str) -> str:
@@ -73,16 +88,16 @@ def _write_remote(fs: AbstractFileSystem, target: str, fill: Fill) -> None:
         with fs.open(staged, "wb") as file:
             fill(file)
         # SMB and DBFS refuse an existing target, each with an error of its own. WebHDFS does so in silence.
-        with swallowing(f"rename onto {target}") if fs.exists(target) else nullcontext():
+        with swallowing(f"rename onto {target}") if is_present(fs, target) else nullcontext():
             fs.mv(staged, target)
-        if fs.exists(staged):
-            if fs.exists(aside):
+        if is_present(fs, staged):
+            if is_present(fs, aside):
                 fs.rm(aside)
             fs.mv(target, aside)
             try:
                 fs.mv(staged, target)
             finally:
-                if not fs.exists(target):
+                if not is_present(fs, target):
                     fs.mv(aside, target)
             fs.rm(aside)
     except BaseException:

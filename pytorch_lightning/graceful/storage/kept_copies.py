@@ -18,7 +18,7 @@ from fsspec.core import url_to_fs
 
 from ..base.log import debug, swallowing
 from . import staging
-from .files import remove_checkpoint
+from .files import is_present, remove_checkpoint
 from .watching import Change
 
 _COPY = re.compile(r"(?P<original>.*)\.kept(-[0-9a-f]{8})?", re.DOTALL)
@@ -65,7 +65,7 @@ class KeptCopies:
             with swallowing(f"settle the copy of {path}"):
                 for copy in _copies_of(path)[:1]:
                     fs, _ = url_to_fs(path)
-                    is_there = fs.exists(path)
+                    is_there = is_present(fs, path)
                     is_deleted_on_purpose = has_succeeded and not is_there and path in self._copied
                     checksum = _checksum(path) if is_there else "0" * 8
                     if is_deleted_on_purpose or (is_there and _is_identical(path, checksum, copy)):
@@ -77,13 +77,13 @@ class KeptCopies:
     def _keep(self, path: str, change: Change) -> bool:
         """Returns whether the path has a copy now."""
         fs, _ = url_to_fs(path)
-        if not fs.exists(path):
+        if not is_present(fs, path):
             # A hook may write thousands of new files, so their directory is listed once.
             directory = os.path.dirname(path)
             if directory not in self._had_copies:
                 self._had_copies[directory] = {match["original"] for match in _copies_in(directory)}
             return os.path.basename(path) in self._had_copies[directory]
-        if not (fs.isfile(path) or fs.isdir(path)) or _COPY.fullmatch(path):
+        if fs.info(path)["type"] not in ("file", "directory") or _COPY.fullmatch(path):
             return False
         written, copies, pending = _times(path), _copies_of(path), f"{path}.kept"
         if pending in copies:

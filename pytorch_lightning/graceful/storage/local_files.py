@@ -6,6 +6,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -39,7 +40,9 @@ def copy_permissions(old: os.stat_result, new: Path) -> None:
 class _LocalWrite:
     def __init__(self, target: Path, fill: Fill, *, is_synced: bool) -> None:
         self._target, self._fill, self._is_synced = target, fill, is_synced
-        self._old = target.stat() if target.exists() else None
+        self._old: os.stat_result | None = None
+        with suppress(FileNotFoundError):
+            self._old = target.stat()
         self._staged_bytes = 0
 
     def perform(self) -> None:

@@ -4,6 +4,7 @@ import filecmp
 import hashlib
 import os
 import shutil
+import stat
 import tempfile
 import time
 from contextlib import suppress
@@ -33,13 +34,16 @@ class Journal:
         path = Path(name)
         if "://" in name or path in self._seen or path.is_relative_to(self._scratch):
             return
-        if not os.path.lexists(path):
+        try:
+            is_tree = stat.S_ISDIR(path.lstat().st_mode)
+        except (FileNotFoundError, NotADirectoryError):
             self._new.add(path)
-        elif self._new.isdisjoint(path.parents):
-            is_tree = path.is_dir() and not path.is_symlink()
-            for each in [path, *path.rglob("*")] if is_tree else [path]:
-                if each not in self._new and self._is_older_than_life(each):
-                    self._copy(each)
+        else:
+            if self._new.isdisjoint(path.parents):
+                for each in {path, *path.rglob("*")} - self._new if is_tree else {path}:
+                    with suppress(FileNotFoundError):  # another rank has removed it, and so has copied it
+                        if self._is_older_than_life(each):
+                            self._copy(each)
         self._seen.add(path)
 
     def _is_older_than_life(self, path: Path) -> bool:

@@ -11,7 +11,7 @@ from itertools import islice
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from ....storage.files import write_whole
+from ....storage.files import is_present, write_whole
 
 Row = dict[str, str]
 
@@ -28,7 +28,7 @@ class CsvFile:
         self._fs.invalidate_cache(self._name)
 
     def size(self) -> int:
-        return int(self._fs.size(self._name)) if self._fs.exists(self._name) else 0
+        return int(self._fs.size(self._name)) if is_present(self._fs, self._name) else 0
 
     def read(self, start: int = 0, end: int | None = None) -> bytes:
         return bytes(self._fs.cat_file(self._name, start=start, end=end)) if start < self.size() else b""
@@ -68,7 +68,7 @@ class CsvFile:
     def replace(self, content: bytes) -> None:
         if content:
             write_whole(self.path, content)
-        elif self._fs.exists(self._name):
+        elif is_present(self._fs, self._name):
             self._fs.rm_file(self._name)  # Lightning writes a header only into a new file
 
     def end_last_row(self) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from fsspec.core import url_to_fs
 
 from ....base.log import debug
+from ....storage.files import is_present
 from ....storage.log_position import Authorship, LogPosition
 from .log import Log, subdirectories
 
@@ -96,7 +97,9 @@ class FileLog(Log):
         version = self._version_around(directory)
         if not is_relocated and isinstance(version, str):
             version = None
-        if version is None and self.can_rewind(position) and self._is_held_by(position["version"], position):
+        if version is None and is_relocated:  # the run's record vouches for it
+            version = position.get("version")
+        elif version is None and self.can_rewind(position) and self._is_held_by(position["version"], position):
             version = position["version"]
         debug(f"The {type(logger).__name__} continues in version {version!r}.")
         if version is not None and (logger._version is None or version != self.version):
@@ -141,4 +144,4 @@ def side_file(path: str) -> str:
     directory, name = posixpath.split(path)
     fs, _ = url_to_fs(path)
     stem = posixpath.join(directory, f".{name.replace('events.out.tfevents', 'events')}.superseded")
-    return next(candidate for number in count(1) if not fs.exists(candidate := f"{stem}-{number}"))
+    return next(candidate for number in count(1) if not is_present(fs, candidate := f"{stem}-{number}"))

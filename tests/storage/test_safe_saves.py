@@ -361,7 +361,7 @@ def test_s3():
         s3.mkdir("runs")
 
         def train(stop_at, resume=None, directory="s3://runs/saved"):
-            torch.manual_seed(stop_at if resume else 0)
+            torch.manual_seed(0)
             model, stop = Model(), At("on_train_batch_end", signal_self, stop_at)
             trainer = make_trainer(
                 stop, ModelCheckpoint(directory, save_top_k=0), logger=CSVLogger("s3://runs", version=0)

@@ -1,4 +1,4 @@
-"""Stops and kills jobs at seeded random moments, and checks how each ends and resumes."""
+"""Stops, fails and kills jobs at seeded random moments, and checks how each ends and resumes."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ from collections import Counter
 
 from harness import scratch_directory
 
-from support import random_stops, reruns
+from support import random_errors, random_stops, reruns
 from support.warm_up import warm_up
 
 TRIALS = {
@@ -15,6 +15,8 @@ TRIALS = {
     "resume": random_stops.soak_trial,
     "configurations": reruns.configuration_trial,
     "crashes": reruns.crash_trial,
+    "errors": random_errors.error_trial,
+    "lost-ranks": random_errors.lost_rank_trial,
 }
 
 

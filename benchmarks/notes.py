@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
+from itertools import pairwise
 
 from harness import measure, print_table
 
@@ -18,7 +19,7 @@ from support.training import Model, loader, make_trainer
 
 TIMED = (
     *("before_fetch", "after_fetch", "after_closure", "before_optimizer_hooks", "begin_changing_weights"),
-    *("callbacks_of_call", "_taking_points", "_before_receiver"),
+    *("callbacks_of_call", "_taking_points", "_reach", "are_callbacks_idle_after_batch"),
 )
 
 
@@ -32,7 +33,7 @@ class Deep(Model):
 
 
 def job(blocks: int, width: int, steps: int) -> tuple[int, float, float]:
-    """The number of modules, and the median seconds of a step and of its points, on this thread's CPU clock."""
+    """The number of modules, and the median seconds of a step and of its points."""
     trainer, model = make_trainer(ModelCheckpoint("saved"), max_epochs=1), Deep(blocks, width)
     spent: dict[int, float] = defaultdict(float)
     began: list[float] = []
@@ -42,13 +43,13 @@ def job(blocks: int, width: int, steps: int) -> tuple[int, float, float]:
         @wraps(method)
         def call(*args: object, **kwargs: object) -> object:
             nonlocal depth
-            depth, start = depth + 1, time.thread_time()
+            depth, start = depth + 1, time.perf_counter()
             if method.__name__ == TIMED[0]:
                 began.append(start)
             result = method(*args, **kwargs)
             depth -= 1
             if not depth:
-                spent[len(began)] += time.thread_time() - start
+                spent[len(began)] += time.perf_counter() - start
             return result
 
         return call
@@ -56,7 +57,7 @@ def job(blocks: int, width: int, steps: int) -> tuple[int, float, float]:
     for name in TIMED:
         setattr(UndoPoints, name, timed(getattr(UndoPoints, name)))
     trainer.fit(model, loader(32 * steps, batch_size=32))
-    step = statistics.median(later - earlier for earlier, later in zip(began, began[1:], strict=False))
+    step = statistics.median(later - earlier for earlier, later in pairwise(began))
     return len(list(model.modules())), step, statistics.median(spent.values())
 
 

@@ -1,4 +1,4 @@
-"""A run with much state, which fails at a chosen place and is then run again. ``benchmarks/soak.py`` has many trials."""
+"""A run with much state, which fails at a chosen place and is then run again. ``benchmarks/soak.py`` uses it."""
 
 import os
 import pickle
@@ -284,7 +284,7 @@ def life(setup, fault, directory):
     return pickle.loads(pickle.dumps(result))
 
 
-def run(setup, fault=Fault(), directory="run"):  # noqa: B008
+def run(setup, fault=Fault(), directory="run"):
     """A ``Life`` for each rank, or None for one that was killed."""
     each = environments(setup.ranks) if setup.ranks > 1 else [{}]
     jobs, lives = [Fork(life, setup, fault, directory, env=env) for env in each], []

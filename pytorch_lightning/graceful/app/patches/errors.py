@@ -14,6 +14,8 @@ from .resume import current_fit
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
+_BATCH_END = "on_train_batch_end"
+
 
 def _points() -> UndoPoints | None:
     """None in a run that takes none. The Tuner's loops train a model that is not the run's."""
@@ -105,6 +107,8 @@ def _callback_hooks(original: Method) -> Method:
     def call(trainer: "Trainer", hook_name: str, *args: object, **kwargs: object) -> object:
         if hook_name not in END_HOOKS or (points := _points()) is None:
             return original(trainer, hook_name, *args, **kwargs)
+        if hook_name == _BATCH_END and points.are_callbacks_idle_after_batch():
+            return points.call_idle_callbacks(lambda: original(trainer, hook_name, *args, **kwargs), args)
         receivers = points.callbacks_of_call(hook_name, are_monitoring=bool(kwargs.get("monitoring_callbacks")))
         return points.call_end_hook(hook_name, receivers, lambda: original(trainer, hook_name, *args, **kwargs), args)
 
@@ -114,6 +118,8 @@ def _callback_hooks(original: Method) -> Method:
 def _module_hook(original: Method) -> Method:
     def call(trainer: "Trainer", hook_name: str, *args: object, **kwargs: object) -> object:
         if hook_name not in END_HOOKS or (points := _points()) is None:
+            return original(trainer, hook_name, *args, **kwargs)
+        if hook_name == _BATCH_END and points.is_module_idle_after_batch():
             return original(trainer, hook_name, *args, **kwargs)
         receivers: list[object] = [trainer.lightning_module]
         return points.call_end_hook(hook_name, receivers, lambda: original(trainer, hook_name, *args, **kwargs), args)

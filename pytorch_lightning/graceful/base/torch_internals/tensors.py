@@ -26,3 +26,15 @@ def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
 
 def own_submodules(module: torch.nn.Module) -> dict[str, object]:
     return cast("dict[str, object]", module._modules)
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its numbers are the bytes at ``data_ptr()``. Reading those is much quicker than any operator."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return not is_special and tensor.is_contiguous() and tensor.data_ptr() != 0
+
+
+def from_bytes(content: bytes, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=dtype) if content else torch.empty(0, dtype=dtype)

@@ -138,12 +138,29 @@ class Host:
         base = self.pl.Callback if isinstance(receiver, self.pl.Callback) else self.pl.LightningModule
         return hook in vars(receiver) or getattr(type(receiver), hook, None) is not getattr(base, hook)
 
+    def is_bookkeeper(self, callback: object) -> bool:
+        """Whether it is a progress bar, or another of Lightning's own that change themselves only in an end hook."""
+        known = self.pl.callbacks
+        kinds = (known.ModelCheckpoint, known.Timer, known.EarlyStopping)
+        return isinstance(callback, known.ProgressBar) or type(callback) in kinds
+
     def changes_only_itself(self, receiver: object, hook: str) -> bool:
         """Whether it is a hook of Lightning's own that leaves the model and the generators alone."""
         known = self.pl.callbacks
         kinds = (known.ModelCheckpoint, known.ProgressBar, known.Timer, known.EarlyStopping)
         home = str(getattr(getattr(receiver, hook), "__module__", ""))
         return isinstance(receiver, kinds) and home.startswith(self.lightning.name)
+
+    def may_be_repeated_after_batch(self, receiver: object) -> bool:
+        """Whether its ``on_train_batch_end`` changes nothing that is saved, and has no collective."""
+        hook, known = "on_train_batch_end", self.pl.callbacks
+        if not self.implements(receiver, hook):
+            return True
+        if isinstance(receiver, known.ModelCheckpoint):
+            is_idle = receiver._every_n_train_steps < 1 and receiver._train_time_interval is None
+        else:
+            is_idle = isinstance(receiver, known.ProgressBar)
+        return is_idle and self.changes_only_itself(receiver, hook)
 
     @property
     def steps_by_itself(self) -> bool:

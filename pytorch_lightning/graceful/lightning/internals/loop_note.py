@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
@@ -24,7 +23,12 @@ if TYPE_CHECKING:
     from pytorch_lightning.loops.progress import _Progress
 
 Fields = dict[str, object]
-_METRIC_SETTINGS = frozenset(("_defaults", "_persistent", "_reductions", "_update_signature", "update", "compute"))
+_METRIC_SETTINGS = frozenset(
+    (
+        *("_defaults", "_persistent", "_reductions", "_update_signature", "update", "compute"),
+        *("dist_sync_fn", "distributed_available_fn", "process_group", "fn"),
+    )
+)
 
 
 class LoopNote:
@@ -62,9 +66,12 @@ class LoopNotes:
             *(fit.epoch_progress, loop.batch_progress, loop.scheduler_progress, loop.val_loop.batch_progress),
             *(optimizer.step, optimizer.zero_grad, loop.manual_optimization.optim_step_progress),
         ]
-        schedulers = (config.scheduler for config in self._trainer.lr_scheduler_configs)
+        self._steps = optimizer.step.total, loop.manual_optimization.optim_step_progress.total
+        plateaus = [config for config in self._trainer.lr_scheduler_configs if config.reduce_on_plateau]
+        self._has_plateau_steps = any(config.interval == "step" for config in plateaus)
         self._counters = [vars(tracker) for each in counted for tracker in (each.total, each.current)]
-        self._counters += [vars(each) for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+        self._counters += [vars(config.scheduler) for config in plateaus]
+        self._epochs_and_batches = self._counters[:4]
         self._where: list[tuple[object, str]] = [
             (loop, "_batches_that_stepped"),
             (loop.batch_progress, "is_last_batch"),
@@ -88,6 +95,10 @@ class LoopNotes:
         """Before code that logs nothing."""
         return LoopNote(self._common(), self._where)
 
+    def take_after_batch(self) -> LoopNote:
+        """After the batch's last hook, from where Lightning only logs and counts."""
+        return self.take() if self._has_plateau_steps else LoopNote(self._epochs_and_batches, self._where)
+
     def take_with_totals(self) -> LoopNote:
         return LoopNote(self._common() + self._totals(), self._where)
 
@@ -97,6 +108,11 @@ class LoopNotes:
         assert fetcher is not None
         where = [*self._where, (fetcher, "fetched"), (fetcher, "done"), (fetcher.combined_loader._iterator, "_idx")]
         return LoopNote(self._common() + self._totals(), where)
+
+    @property
+    def steps(self) -> int:
+        """``global_step``, read more quickly."""
+        return self._steps[0].completed + self._steps[1].completed
 
     @property
     def batch_index(self) -> int:
@@ -129,7 +145,7 @@ def note_scope(host: Host, loaders: Callable[[], Iterable[object]]) -> NoteScope
         found: dict[str, object] = {"model": trainer.lightning_module}
         for each in (
             host.datamodule,
-            *(each for each in callbacks_in(trainer) if not isinstance(each, host.pl.callbacks.ProgressBar)),
+            *(each for each in callbacks_in(trainer) if not host.is_bookkeeper(each)),
             *(config.scheduler for config in trainer.lr_scheduler_configs),
             *(each for each in (*trainer.optimizers, *data) if is_users(type(each))),
         ):

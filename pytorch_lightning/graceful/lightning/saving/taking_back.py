@@ -39,12 +39,13 @@ class TakingBack:
     def _put_back(self, log: UndoLog) -> TakenBack:
         point, notes = self._choose()
         state = TakenBack(point, point.finished, notes)
-        if point.loops is None:
+        if point.place in ("loaders", "validation"):
             self._check_bookmark(point)
             return state
         if not self._put_gradients_back(point, log):
             state.notes.append("the error came when a backward pass had added to gradients from before")
-        point.loops.put_back(log)
+        if point.loops is not None:
+            point.loops.put_back(log)
         self._follower.parts.data.undo_failed_fetch()
         for each, position in point.passes:
             log.enter_context(each.rewound(position))

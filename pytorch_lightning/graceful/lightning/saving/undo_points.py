@@ -21,6 +21,7 @@ from ...state.undo.module_tensors import GradientNote
 from ...state.undo.step_note import NoteTaker, ObjectsNote, StepNote
 from ..following.failure import HOOKS
 from ..following.follower import Follower
+from ..internals.host import callbacks_in
 from ..internals.loop_note import LoopNote, LoopNotes, note_scope
 from ..run import Run
 
@@ -36,7 +37,7 @@ class UndoPoint:
     collectives: int
     """How many this rank had begun."""
     loops: LoopNote | None = None
-    """None where the follower's bookmark has everything."""
+    """None if nothing of Lightning's changes before the next point, or the follower's bookmark has it."""
     finished: int = 0
     """In an end hook: how many of its receivers had returned."""
     step: StepNote | None = None
@@ -55,6 +56,9 @@ class UndoPoints:
         self._notes: LoopNotes | None = None
         self._taker: NoteTaker | None = None
         self._is_on_ranks = self._is_automatic = self._is_before_hooks = False
+        self._steps_by_itself = self._does_step_fetch = False
+        self._callbacks: list[object] = []
+        self._are_callbacks_idle = self._is_module_idle = False
         self._stepped_from: int | None = None
         self._last_step: torch.cuda.Event | None = None
         self._was_device_behind = False
@@ -74,7 +78,7 @@ class UndoPoints:
 
     @property
     def has_half_a_step(self) -> bool:
-        return self._was_device_behind or self._stepped_from == self._trainer.global_step
+        return self._was_device_behind or (self._notes is not None and self._stepped_from == self._notes.steps)
 
     def release(self) -> None:
         """The points refer to the data's iterators, and would keep their workers alive."""
@@ -87,7 +91,9 @@ class UndoPoints:
         with swallowing("prepare for saves at an error"):
             if self._taker is None:
                 self._begin()
-            self._notes = LoopNotes(self._host)
+            self._notes, self._steps_by_itself = LoopNotes(self._host), self._host.steps_by_itself
+            self._does_step_fetch = self._host.does_step_fetch
+            self._look_at_receivers()
             self.latest = self._full_point("epoch", batches=1)
 
     def _begin(self) -> None:
@@ -97,6 +103,11 @@ class UndoPoints:
         if self._is_on_ranks and self._trainer.strategy.root_device.type == "cuda":
             self._last_step = torch.cuda.Event()
             self._run.peers.before_release(self._check_device)
+
+    def _look_at_receivers(self) -> None:
+        self._callbacks = list(callbacks_in(self._trainer))
+        self._are_callbacks_idle = all(map(self._host.may_be_repeated_after_batch, self._callbacks))
+        self._is_module_idle = self._host.may_be_repeated_after_batch(self._trainer.lightning_module)
 
     def _check_device(self) -> None:
         """An aborted NCCL kernel just ends, and an optimizer step that is queued behind it then takes half a sum."""
@@ -120,12 +131,11 @@ class UndoPoints:
     # Batches
 
     def before_fetch(self) -> None:
-        assert self._notes is not None
         self._stepped_from, self._is_before_hooks = None, False
-        if self._host.does_step_fetch:
+        if self._does_step_fetch:
             self.before_step()
         else:
-            self.latest = UndoPoint("batch", self._collectives(), self._notes.take())
+            self.latest = UndoPoint("batch", self._collectives())
 
     def after_fetch(self, fetcher: object) -> None:
         if self._notes is not None and self._notes.is_training_fetcher(fetcher):
@@ -139,8 +149,8 @@ class UndoPoints:
         length = self._trainer.accumulate_grad_batches
         is_first = length > 1 and self._notes.batch_index % length == 0
         point = self._full_point("batch")
-        if is_first or self._host.does_step_fetch:
-            most = length * (_MOST_OWN_FETCHES if self._host.does_step_fetch else 1)
+        if is_first or self._does_step_fetch:
+            most = length * (_MOST_OWN_FETCHES if self._does_step_fetch else 1)
             point.loops = self._notes.take_with_fetcher()
             point.passes = [(each, each.position(most)) for each in self._data.training_passes()]
         if is_first:
@@ -149,8 +159,8 @@ class UndoPoints:
 
     def after_closure(self) -> None:
         """From here on, an optimizer or the user's ``optimizer_step`` may change the weights at any time."""
-        if not self._host.loops.is_accumulating:
-            self._is_before_hooks = not self.is_changing_weights and not self._host.steps_by_itself
+        if self._trainer.accumulate_grad_batches == 1 or not self._host.loops.is_accumulating:
+            self._is_before_hooks = not self.is_changing_weights and not self._steps_by_itself
             self.begin_changing_weights()
 
     def before_optimizer_hooks(self) -> None:
@@ -160,7 +170,8 @@ class UndoPoints:
 
     def begin_changing_weights(self) -> None:
         self._run.peers.raise_if_abandoned()  # an aborted reduction need not raise
-        self._stepped_from = self._trainer.global_step
+        assert self._notes is not None
+        self._stepped_from = self._notes.steps
 
     def point_after_step(self) -> UndoPoint | None:
         """For an error between a finished optimizer step and the hooks, where only the schedulers run."""
@@ -169,6 +180,28 @@ class UndoPoints:
         return UndoPoint("batch end", self._collectives(), self._notes.take())
 
     # The hooks that end a batch, a validation or an epoch
+
+    def are_callbacks_idle_after_batch(self) -> bool:
+        """Most runs have only a progress bar and a checkpoint for each epoch, and need no point before those."""
+        if callbacks_in(self._trainer) != self._callbacks:
+            self._look_at_receivers()
+        return self._are_callbacks_idle
+
+    def call_idle_callbacks(self, call: Callable[[], T], args: tuple[object, ...]) -> T:
+        """They count as finished, so that one point serves before and after them."""
+        self._reach(self._point_after_batch, len(self._callbacks) + self._is_module_idle)
+        try:
+            return call()
+        except Exception:
+            self.arguments = args[:2]
+            raise
+
+    def is_module_idle_after_batch(self) -> bool:
+        return self._is_module_idle and self._are_callbacks_idle
+
+    def _point_after_batch(self, finished: int) -> UndoPoint:
+        assert self._notes is not None
+        return UndoPoint("batch end", self._collectives(), self._notes.take_after_batch(), finished)
 
     def callbacks_of_call(self, hook: str, *, are_monitoring: bool) -> list[object]:
         """At an epoch's end, the callbacks that monitor come after the module."""
@@ -222,8 +255,10 @@ class UndoPoints:
             yield
 
     def _before_receiver(self, hook: str, number: int, row: list[object] | None) -> None:
-        place = END_HOOKS[hook]
-        self.latest = self._guarded(lambda: self._point_in_hook(place, number, row))
+        self._reach(partial(self._point_in_hook, END_HOOKS[hook], row=row), number)
+
+    def _reach(self, point: Callable[[int], UndoPoint], finished: int) -> None:
+        self.latest = self._guarded(partial(point, finished))
         if self._stepped_from is not None:
             if self._last_step is not None:
                 self._last_step.record()
@@ -232,6 +267,8 @@ class UndoPoints:
     def _point_in_hook(self, place: Place, number: int, row: list[object] | None) -> UndoPoint:
         assert self._notes is not None and self._taker is not None
         is_last = number == len(self._host.callbacks) + 1
+        if is_last and place == "batch end":
+            return self._point_after_batch(number)
         # After an epoch's last receiver, Lightning resets the user's metrics.
         if row is not None or (is_last and place != "epoch end"):
             callbacks = None if row is None else self._taker.take_of(row)

@@ -4,6 +4,7 @@ A copy keeps nothing alive that the user drops, apart from numbers and text. Wha
 that shows whether it has changed.
 """
 
+import ctypes
 import weakref
 import zlib
 from abc import ABC, abstractmethod
@@ -17,19 +18,21 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from ...base.torch_internals.tensors import versions_of
+from ...base.torch_internals.tensors import from_bytes, has_plain_memory, versions_of
 from .. import generators
 from ..values import SCALARS
 
 SMALL_BYTES = 256_000
 _NOTE_BYTES = 1_000_000
 _SAMPLE_SIZE = 64
+_SAMPLE_BYTES = 1024
 _CHECKED_BYTES = 16_000_000
 _MOST_SCALARS = 512
 _MOST_OBJECTS = 256
 _MOST_CHECKED_ITEMS = 100_000
 _MAX_DEPTH = 5
 _DENSE = (torch.Tensor, torch.nn.Parameter)
+_CONSTANTS = frozenset((torch.dtype, torch.device, torch.Size, type))
 _CONTAINERS = (dict, list, tuple, deque, set)
 
 Container = dict[object, object] | list[object] | tuple[object, ...] | deque[object] | set[object]
@@ -114,7 +117,9 @@ class TensorTrace(Reference):
         return [] if tensor.is_inference() else versions_of([tensor])
 
     @staticmethod
-    def _sample_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    def _sample_of(tensor: torch.Tensor) -> torch.Tensor | bytes | None:
+        if has_plain_memory(tensor):
+            return ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, _SAMPLE_BYTES))
         if not (is_dense(tensor) and tensor.is_contiguous()):
             return None
         count = min(tensor.numel(), _SAMPLE_SIZE)
@@ -128,9 +133,11 @@ class TensorTrace(Reference):
 
     def _is_unchanged(self, tensor: torch.Tensor) -> bool:
         before, now = self._sample, self._sample_of(tensor)
-        return self._version == self._version_of(tensor) and (
-            before is None or now is None or have_same_bits(before, now)
-        )
+        if self._version != self._version_of(tensor):
+            return False
+        if isinstance(before, torch.Tensor) and isinstance(now, torch.Tensor):
+            return have_same_bits(before, now)
+        return type(before) is type(now) and before == now
 
     def put_back(self, value: object, log: UndoLog) -> object:
         tensor = cast("torch.Tensor", super().put_back(value, log))
@@ -140,11 +147,22 @@ class TensorTrace(Reference):
 
 
 class _TensorCopy(Reference):
-    __slots__ = ("_numbers",)
+    __slots__ = ("_copied",)
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._reference = weakref.ref(tensor)
-        self._numbers = (tensor.detach() if tensor.requires_grad else tensor).clone()
+        self._copied: torch.Tensor | tuple[bytes, torch.dtype, torch.Size]
+        if has_plain_memory(tensor):
+            self._copied = ctypes.string_at(tensor.data_ptr(), tensor.nbytes), tensor.dtype, tensor.shape
+        else:
+            self._copied = tensor.detach().clone()
+
+    @property
+    def _numbers(self) -> torch.Tensor:
+        if not isinstance(self._copied, torch.Tensor):
+            content, dtype, shape = self._copied
+            self._copied = from_bytes(content, dtype).view(shape).clone()
+        return self._copied
 
     def matches(self, value: object) -> bool:
         is_same = super().matches(value) and self._numbers.is_cpu
@@ -361,7 +379,7 @@ class Copier:
 
     def of(self, value: object, depth: int = 0) -> object:
         kind = type(value)
-        if kind in SCALARS:
+        if kind in SCALARS or kind in _CONSTANTS:
             return value
         if issubclass(kind, torch.Tensor):
             tensor = cast("torch.Tensor", value)

@@ -13,7 +13,7 @@ from .copies import UndoLog
 NumpyState = dict[str, object]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class GeneratorNote:
     device: torch.device
     python: tuple[object, ...]

@@ -1,5 +1,7 @@
 """The buffers, the modes, the weights and the gradients of a run's modules, just before a step."""
 
+import ctypes
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,13 +14,13 @@ from typing import cast
 import torch
 from torch.nn import Module
 
-from ...base.torch_internals.tensors import flatten, own_buffers, own_parameters, versions_of
+from ...base.torch_internals.tensors import flatten, from_bytes, has_plain_memory, own_buffers, own_parameters, versions_of
 from .copies import SMALL_BYTES, CannotPutBack, TensorTrace, UndoLog, have_same_bits, is_dense
 
 _COPIED_BYTES = 2_000_000
-_SAMPLED_WEIGHTS = 2
-_resolve = weakref.ref.__call__
+_resolve = getattr(operator, "call", weakref.ref.__call__)  # from Python 3.11 on, and twice as quick
 _mode = attrgetter("training")
+_size = attrgetter("nbytes")
 _gradient = attrgetter("grad")
 
 
@@ -37,7 +39,7 @@ class ModuleLayout:
         self.modules = [weakref.ref(module) for module in modules.values()]
         self._holders = [weakref.ref(module) for module in modules.values() if own_buffers(module)]
         self.buffers: list[_Buffer] = []
-        self.groups: dict[object, list[int]] = defaultdict(list)
+        self.groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
         """The numbers of the buffers that are copied together."""
         self.traced: list[int] = []
         self._references: list[weakref.ref[torch.Tensor]] = []
@@ -52,10 +54,11 @@ class ModuleLayout:
             weights.update({id(each): (name, each) for each in usable if not each.is_inference()})
         for is_trained in (True, False):  # a teacher that follows by an average is frozen, and changed through `.data`
             kind = [each for _, each in weights.values() if each.requires_grad is is_trained]
-            sampled += kind[:: max(1, len(kind) // _SAMPLED_WEIGHTS)][:_SAMPLED_WEIGHTS]
+            sampled += kind[:1]
         self.weight_names = [name for name, _ in weights.values()]
         self.weights = [weakref.ref(each) for _, each in weights.values()]
         self.sampled = [weakref.ref(each) for each in sampled]
+        self._memory = [_Memory([cast("torch.Tensor", self._references[n]()) for n in group]) for group in self.groups.values()]
 
     def _add(self, place: _Buffer, buffer: torch.Tensor) -> None:
         is_plain = is_dense(buffer) and not buffer.requires_grad and not buffer.is_quantized
@@ -78,7 +81,8 @@ class ModuleLayout:
             versions = versions_of(map(_resolve, self.weights))
         except AttributeError:  # of None, in the place of something that was dropped
             return None
-        copies = [_flat_copy([buffers[number] for number in group]) for group in self.groups.values()]
+        pairs = zip(self._memory, self.groups.values(), strict=True)
+        copies = [memory.copy(list(map(buffers.__getitem__, group))) for memory, group in pairs]
         traces = [TensorTrace(buffers[number]) for number in self.traced]
         samples = [TensorTrace(cast("torch.Tensor", each())) for each in self.sampled]
         return ModuleNote(self, modes, copies, traces, versions, samples)
@@ -92,15 +96,29 @@ class ModuleLayout:
         return is_alike and all(each.shape == place.shape for each, place in zip(buffers, self.buffers, strict=True))
 
 
-def _flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return flatten(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+class _Memory:
+    """Copies tensors of one kind into one piece. On the CPU it reads their bytes, as long as they stay in place."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._places = self._places_of(tensors) if all(map(has_plain_memory, tensors)) else None
+        pairs = zip(*self._places, strict=True) if self._places else ()
+        self._views = [(ctypes.c_char * size).from_address(address) for address, size in pairs]
+
+    @staticmethod
+    def _places_of(tensors: list[torch.Tensor]) -> tuple[list[int], list[int]]:
+        return list(map(torch.Tensor.data_ptr, tensors)), list(map(_size, tensors))
+
+    def copy(self, tensors: list[torch.Tensor]) -> torch.Tensor | bytes:
+        if self._places is not None and self._places == self._places_of(tensors):
+            return b"".join(self._views)
+        return flatten(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ModuleNote:
     layout: ModuleLayout
     modes: list[bool]
-    copies: list[torch.Tensor]
+    copies: list[torch.Tensor | bytes]
     traces: list[TensorTrace]
     versions: list[int]
     samples: list[TensorTrace]
@@ -112,7 +130,8 @@ class ModuleNote:
             if (module := reference()) is not None and module.training != mode:
                 log.note(partial(setattr, module, "training", module.training))
                 module.training = mode
-        for group, flat in zip(layout.groups.values(), self.copies, strict=True):
+        for ((_, dtype), group), copied in zip(layout.groups.items(), self.copies, strict=True):
+            flat = from_bytes(copied, dtype) if isinstance(copied, bytes) else copied
             places = [layout.buffers[number] for number in group]
             sizes = [place.shape.numel() for place in places]
             if sum(sizes) != len(flat):  # one was resized in place

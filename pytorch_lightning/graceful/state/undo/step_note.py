@@ -52,9 +52,10 @@ class _Owner:
     name: str
     skipped: frozenset[str]
     is_changing: bool
+    read: Callable[[object], Mapping[str, object]] = attributes_of
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ObjectsNote:
     copies: Mapping[_Owner, Attributes]
 
@@ -66,7 +67,7 @@ class ObjectsNote:
                     yield f"{owner.name}.{name}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StepNote:
     objects: ObjectsNote
     earlier: ObjectsNote
@@ -144,10 +145,8 @@ class NoteTaker:
             self._thorough_due_at = began + (time.perf_counter() - began) / _THOROUGH_SHARE
             return note
         self._copier.begin(_TENSORS_FOR_A_STEP)
-        known = len(self._owners)
         objects = self._copy(self._changing)
-        if len(self._owners) != known:
-            self._changing = [owner for owner in objects.copies if owner.get() is not None]
+        self._changing = list(objects.copies)
         return StepNote(objects, self._thorough, modules, self._generators.note())
 
     def take_thoroughly(self, batches: int) -> StepNote:
@@ -157,9 +156,9 @@ class NoteTaker:
         return note
 
     def take_of(self, values: Iterable[object]) -> ObjectsNote:
-        """Only of these, which are among the roots."""
+        """Only of these, which need not be among the roots."""
         self._copier.begin(_TENSORS_FOR_A_STEP)
-        return self._copy([self._owners[id(value)] for value in values if id(value) in self._owners])
+        return self._copy([self._new_owner(value, type(value).__name__, is_changing=True) for value in values])
 
     def _take_all(self, most_tensors: int) -> StepNote:
         for owner, attributes in self._thorough.copies.items():
@@ -197,7 +196,7 @@ class NoteTaker:
             if (value := owner.get()) is None:
                 continue
             self._parent = owner.name
-            copies[owner] = self._copier.of_attributes(attributes_of(value), owner.skipped)
+            copies[owner] = self._copier.of_attributes(owner.read(value), owner.skipped)
             if enters_all:
                 self._enter(value, owner)
         return ObjectsNote(copies)
@@ -235,4 +234,5 @@ class NoteTaker:
             is_changing = True
         # A namespace, or an object with slots, cannot be referred to weakly. It is held until the next thorough note.
         get = weakref.ref(value) if kind.__weakrefoffset__ else lambda: value
-        return _Owner(get, name, skipped, is_changing)
+        has_only_a_dict = attributes_of(value) is own_dictionary(value)
+        return _Owner(get, name, skipped, is_changing, vars if has_only_a_dict else attributes_of)

@@ -1,4 +1,4 @@
-"""Ends ``train.py`` with a real Ctrl+C and a real ``kill -9``, and runs it again, without the package and with it."""
+"""Ends ``train.py`` by Ctrl+C, ``kill -9`` and lack of memory, and runs it again, without the package and with it."""
 
 import os
 import re
@@ -13,11 +13,12 @@ TRAIN = Path(__file__).with_name("train.py")
 WATCHDOG_SECONDS = 120
 
 
-def train(directory: Path, is_patched: bool, signum: int | None = None) -> tuple[int, str]:
+def train(directory: Path, is_patched: bool, signum: int | None = None, *, is_greedy: bool = False) -> tuple[int, str]:
+    greed = {"OUT_OF_MEMORY_AT": "400"} if is_greedy else {}
     with tempfile.TemporaryFile("w+") as log:
         job = subprocess.Popen(
             [sys.executable, TRAIN, directory],
-            env=os.environ | {"PL_GRACEFUL": str(int(is_patched)), "OMP_NUM_THREADS": "1"},
+            env=os.environ | greed | {"PL_GRACEFUL": str(int(is_patched)), "OMP_NUM_THREADS": "1"},
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -48,8 +49,8 @@ def find(pattern: str, text: str, otherwise: str = "no") -> str:
     return match[1] if match else otherwise
 
 
-def stop_and_resume(directory: Path, is_patched: bool, signum: int, expected: str) -> dict[str, str]:
-    status, stopped = train(directory, is_patched, signum)
+def stop_and_resume(directory: Path, is_patched: bool, signum: int | None, expected: str) -> dict[str, str]:
+    status, stopped = train(directory, is_patched, signum, is_greedy=signum is None)
     _, resumed = train(directory, is_patched)
     weights = find(r"weights (\w{8})$", resumed, "none")
     return {
@@ -57,6 +58,7 @@ def stop_and_resume(directory: Path, is_patched: bool, signum: int, expected: st
         "traceback ends in": find(r"^(KeyboardInterrupt|\w+Error)\b", stopped, "none"),
         "on_train_end ran": find(r"on_train_end (at step \d+)", stopped),
         "resumed from": Path(find(r"checkpoint path at (\S+)", resumed, "nothing")).name,
+        "went on at": find(r"on_train_start at (step \d+)", resumed),
         "final weights": f"{weights} ({'equal' if weights == expected else 'different'})",
     }
 
@@ -70,7 +72,7 @@ def main() -> int:
             sys.exit(whole)
         expected = find(r"weights (\w{8})$", whole)
         print(f"It ends with weights {expected}.")
-        for title, signum in {"Ctrl+C": signal.SIGINT, "kill -9": signal.SIGKILL}.items():
+        for title, signum in {"Ctrl+C": signal.SIGINT, "kill -9": signal.SIGKILL, "Out of memory": None}.items():
             print(f"\n{title} in the second epoch, then the same command again:\n", flush=True)
             stock, patched = (
                 stop_and_resume(Path(scratch, f"{signum}-{on}"), on, signum, expected) for on in (False, True)

@@ -1,8 +1,10 @@
 """An ordinary Lightning script. Press Ctrl+C or kill it at any moment, then run it again to resume.
 
 Usage: train.py [DIRECTORY]
+With OUT_OF_MEMORY_AT=STEP in the environment, that step asks for more memory than there is.
 """
 
+import os
 import sys
 import zlib
 
@@ -31,8 +33,13 @@ class Classifier(pl.LightningModule):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         points, arms = batch
         loss = torch.nn.functional.cross_entropy(self.net(points), arms)
+        if os.environ.get("OUT_OF_MEMORY_AT") == str(self.global_step):
+            torch.empty(2**60, dtype=torch.uint8)
         self.log("loss", loss, prog_bar=True)
         return loss
+
+    def on_train_start(self) -> None:
+        print(f"on_train_start at step {self.global_step}")
 
     def on_train_end(self) -> None:
         print(f"on_train_end at step {self.global_step}")

@@ -101,7 +101,8 @@ def test_without_a_stop_an_error_in_fetching_stays_an_error():
     trainer = make_trainer()
     with pytest.raises(OSError, match="unreadable"):
         trainer.fit(Model(), DataLoader(Unreadable(bool), 4))
-    assert last_report(trainer).checkpoint is None
+    report = last_report(trainer)
+    assert report.reason == "failed" and Path(report.checkpoint).name == "interrupted-epoch=0-step=4.ckpt"
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -121,8 +122,8 @@ def test_the_batch_that_was_lost_is_fetched_again(workers):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         resumed = fit(Unreadable(None), "last")
-    is_announced = any("not exact" in str(warning.message) for warning in warned)
-    assert resumed == fit(Unreadable(None)) or (is_announced and not workers)
+    assert not [warning for warning in warned if "not exact" in str(warning.message)]
+    assert resumed == fit(Unreadable(None))
 
 
 def test_ranks_of_which_only_one_has_lost_its_batch_stop_unsaved():

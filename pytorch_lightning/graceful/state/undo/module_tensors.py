@@ -14,7 +14,14 @@ from typing import cast
 import torch
 from torch.nn import Module
 
-from ...base.torch_internals.tensors import flatten, from_bytes, has_plain_memory, own_buffers, own_parameters, versions_of
+from ...base.torch_internals.tensors import (
+    flatten,
+    from_bytes,
+    has_plain_memory,
+    own_buffers,
+    own_parameters,
+    versions_of,
+)
 from .copies import SMALL_BYTES, CannotPutBack, TensorTrace, UndoLog, have_same_bits, is_dense
 
 _COPIED_BYTES = 2_000_000
@@ -58,7 +65,9 @@ class ModuleLayout:
         self.weight_names = [name for name, _ in weights.values()]
         self.weights = [weakref.ref(each) for _, each in weights.values()]
         self.sampled = [weakref.ref(each) for each in sampled]
-        self._memory = [_Memory([cast("torch.Tensor", self._references[n]()) for n in group]) for group in self.groups.values()]
+        self._memory = [
+            _Memory([cast("torch.Tensor", self._references[n]()) for n in group]) for group in self.groups.values()
+        ]
 
     def _add(self, place: _Buffer, buffer: torch.Tensor) -> None:
         is_plain = is_dense(buffer) and not buffer.requires_grad and not buffer.is_quantized

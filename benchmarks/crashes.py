@@ -1,4 +1,7 @@
-"""What SIGKILL or an error costs a run, beside stock Lightning and Hugging Face's Trainer. Usage: crashes.py [TRIALS]"""
+"""What SIGKILL or an error costs a run, beside stock Lightning and Hugging Face's Trainer.
+
+Usage: crashes.py [TRIALS]
+"""
 
 import os
 import random

@@ -90,7 +90,7 @@ def test_every_step_runs_in_order_although_all_fail():
         trainer.fit(model, Data())
     report = last_report(trainer)
     assert (report.call, report.reason, report.exception) == ("fit", "failed", "ValueError: step")
-    assert (report.epoch, report.step, report.checkpoint) == (1, 5, None)
+    assert (report.epoch, report.step) == (1, 5) and report.checkpoint.endswith("interrupted-epoch=1-step=5.ckpt")
     failed = [step.name for step in report.steps if step.outcome == "failed"]
     assert failed == [
         *("Data.on_exception", "SingleDeviceStrategy.on_exception", "Model.on_train_end"),

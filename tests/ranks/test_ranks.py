@@ -135,7 +135,8 @@ def test_one_rank_raises_and_hooks_use_collectives(launcher):
     ended = run(launcher, workers=1, on_exception_checkpoint=True, faults=[[failing, *STEP_3, "raise"]])
     assert_failed_together(ended, failing, "ValueError: the original error")
     assert ended.ranks[failing]["on_exception"] == ["ValueError: the original error"]
-    assert 'raise ValueError("the original error")' in ended.output and not list(Path().rglob("interrupted*"))
+    assert 'raise ValueError("the original error")' in ended.output
+    assert [path.name for path in Path().rglob("interrupted*")] == ["interrupted-epoch=0-step=2.ckpt"]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

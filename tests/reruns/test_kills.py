@@ -49,6 +49,6 @@ def test_a_rank_that_dies_as_the_others_save_leaves_a_file_that_says_so(filename
     checkpoint = {"dirpath": "saved", "filename": filename, "every_n_train_steps": 1, "enable_version_counter": False}
     got = disturbed(replace(SHORT, loaders=[("shuffled", 16)], ranks=2, checkpoint=checkpoint), [("kill", None, 1)])
     assert got.entries("start") == [[0], [2]]
-    assert "the other ranks' state could not be added" in got.entries("warning")[-1][0]
+    assert "lacks the random generators and other state of rank 1" in got.entries("warning")[-1][0]
     for rank in (0, 1):
         assert [batch[:2] for batch in got.entries("batch", rank)] == [[epoch, n] for epoch in (0, 1) for n in range(4)]

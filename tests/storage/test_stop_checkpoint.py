@@ -58,10 +58,13 @@ def test_stock_lightning_resumes_from_it():
     assert in_new_process(resume, env={"PL_GRACEFUL": "0"}) == (12, None)
 
 
-@pytest.mark.parametrize("case", ["error", "before the first step", "sanity check", "disabled", "setting"])
+@pytest.mark.parametrize(
+    "case", ["error in the first step", "before the first step", "sanity check", "disabled", "setting"]
+)
 def test_when_none_is_saved(case):
     hook = {"before the first step": "on_train_epoch_start", "sanity check": "on_validation_batch_start"}
-    fault = At(hook.get(case, "on_train_batch_end"), raiser(ValueError()) if case == "error" else signal_self)
+    hook["error in the first step"] = "on_before_backward"
+    fault = At(hook.get(case, "on_train_batch_end"), raiser(ValueError()) if "error" in case else signal_self)
     configure(checkpoint=case != "setting")
     trainer = make_trainer(fault, enable_checkpointing=case != "disabled", num_sanity_val_steps=2)
     with pytest.raises((KeyboardInterrupt, ValueError)):

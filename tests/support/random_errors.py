@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from . import training
-from .jobs import Fork
+from .jobs import Fork, JobFailed
 from .ranks import environments
 from .training import Rows, Stream, make_trainer, rows_of, weights
 
@@ -253,7 +253,7 @@ def life(setup, fault, directory):
     pl.seed_everything(0, workers=True)
     model, averager, result = setup.model(), Averager(), Life()
     began = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _: steps.append(trainer.global_step))
-    stopping = EarlyStopping("val_loss", patience=100)
+    stopping = EarlyStopping("val_loss", patience=100, strict=False)
     callbacks = (averager, began, Tracer(), stopping, ModelCheckpoint("saved", **setup.saves))
     ranks = {"strategy": "ddp", "devices": setup.ranks} if setup.ranks > 1 else {}
     trainer, steps = make_trainer(*callbacks, logger=Log("."), log_every_n_steps=2, **ranks, **setup.options), []
@@ -264,7 +264,7 @@ def life(setup, fault, directory):
             trainer.fit(model, *setup.loaders(), ckpt_path="last")
         except Exception as error:
             result.error = repr(error)
-            if not fault.site:
+            if not fault.nth:
                 raise
         finally:
             sys.settrace(None)
@@ -317,9 +317,12 @@ def judge(setup, fault, whole):
     witnesses = [each for each in failed if each is not None]
     if not any(each.error for each in witnesses):
         return "the error was caught"
-    resumed = run(setup)
     saved = next((each.checkpoint for each in witnesses if each.checkpoint), None)
     story = f"{setup}, {fault}, at {[each.where for each in witnesses]}, saved {saved}"
+    try:
+        resumed = run(setup)
+    except JobFailed as error:
+        raise AssertionError(f"the resume failed: {story}\n{error}") from None
     if any(each.warnings for each in resumed):
         return f"{'saved' if saved else 'unsaved'}, warned"
     if not saved and Path("run").joinpath("saved").exists() and witnesses[0].state == whole[0].state:

@@ -1,10 +1,11 @@
 """The learning-rate and batch-size finders borrow the Trainer, and do not give all of it back when they are stopped."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..base.log import swallowing
 from ..base.shadowing import shadowed
 from .internals.tuner import note_borrowed, restore_if_left
 from .run import Run
@@ -17,7 +18,7 @@ def search(
     run: Run, original: Callable[..., object], finder: object, trainer: "Trainer", module: "LightningModule"
 ) -> None:
     give_back = ExitStack()
-    with suppress(Exception):  # our notes are not worth a run
+    with swallowing("note what the search borrows"):
         note_borrowed(run.host, finder, module, give_back)
     saved_paths: list[str] = []
     first_save = ExitStack()
@@ -31,7 +32,7 @@ def search(
         except run.host.tuner_exit:
             raise
         except BaseException:
-            with run.request.shielded(), suppress(Exception):  # the exception at hand is the one that matters
+            with run.request.shielded(), swallowing("give back what the search has borrowed"):
                 give_back.close()
                 for path in saved_paths if trainer.world_size == 1 else ():
                     restore_if_left(run.host, path)

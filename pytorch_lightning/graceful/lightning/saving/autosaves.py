@@ -60,6 +60,7 @@ class Autosaves:
             if self._write is None:
                 writer.commit(save)
         except Exception as error:
+            note_swallowed(error, "autosave")
             self._report(error)
         writer.run.note_progress()
 
@@ -81,6 +82,7 @@ class Autosaves:
             save_archive(archive, save.path)
             self._writer.commit(save)
         except Exception as error:
+            note_swallowed(error, "autosave")
             self._report(error)
 
     def _suits_background(self) -> bool:
@@ -97,7 +99,6 @@ class Autosaves:
         )
 
     def _report(self, error: Exception) -> None:
-        note_swallowed(error, "autosave")
         if not self._has_warned and self._trainer.is_global_zero:
             warn(f"An autosave failed ({type(error).__name__}: {error}). Training goes on.")
         self._has_warned = True

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .. import generators
+from ..values import dumps
 from .copies import UndoLog
 
 NumpyState = dict[str, object]
@@ -25,7 +26,7 @@ class GeneratorNote:
         now = generators.global_states(self.device)
         log.note(lambda: generators.set_global_states(now, self.device))
         random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        generators.set_global_states({"numpy": dumps(self.numpy)})
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None:
             generators.set_global_states({self.device.type: self.accelerator.numpy().tobytes()}, self.device)

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from lightning_graceful import last_report
+from lightning_graceful import SettingError, configure, last_report
 from lightning_graceful.app.patches import resume as resume_patches
 from lightning_graceful.lightning.internals.checkpointing import TrainerFiles
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies.launchers import subprocess_script
 from pytorch_lightning.trainer import call
+from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data._utils import worker
@@ -22,7 +23,7 @@ from support.jobs import signal_group, signal_self
 from support.training import At, Model, Spy, loader, make_trainer, raiser, workers
 
 pytestmark = pytest.mark.short
-LAYERS = {"guarded teardown", "safe stops", "workers", "ranks", "exact resume", "safe saves"}
+LAYERS = {"guarded teardown", "safe stops", "workers", "ranks", "continuing runs", "exact resume", "safe saves"}
 
 
 def layers_that_are_off(because):
@@ -42,16 +43,21 @@ def stop_in_second_step(**options):
     return last_report(trainer)
 
 
-def test_a_newer_lightning_loses_only_the_exact_resume():
-    pl.__version__ = "2.99.0rc1"
-    assert layers_that_are_off("knows Lightning 2.4 to") == {"exact resume"}
-    report = stop_in_second_step(num_workers=1)
-    assert (report.step, report.checkpoint, [worker.fate for worker in report.workers]) == (2, None, ["left"])
+@pytest.mark.filterwarnings("ignore:off, because")
+@pytest.mark.parametrize("setting", [{"autosave": 5}, {"auto_resume": True}, {"stop_timeout": 5}], ids=str)
+def test_a_setting_that_needs_a_missing_layer_raises_before_training(setting):
+    advance = _TrainingEpochLoop.advance
+    _TrainingEpochLoop.advance = lambda self, something_else: advance(self, something_else)
+    configure(**setting)
+    trainer = make_trainer()
+    with pytest.raises(SettingError, match=f"`{next(iter(setting))}` is set, but.*something_else"):
+        trainer.fit(Model(), loader())
+    assert trainer.global_step == 0
 
 
 def test_an_older_lightning_is_left_alone():
     pl.__version__, before = "2.3.3", call._call_and_handle_interrupt
-    assert layers_that_are_off("knows Lightning 2.4 to") == LAYERS
+    assert layers_that_are_off("needs Lightning 2.4 or later") == LAYERS
     assert call._call_and_handle_interrupt is before
 
 
@@ -90,8 +96,10 @@ def test_a_parameter_that_we_do_not_use_may_have_any_name():
     assert stop_in_second_step(num_workers=1).checkpoint
 
 
-def test_without_exact_resume_lightning_still_requeues_a_slurm_job():
-    pl.__version__, handled = "2.99.0", []
+@pytest.mark.filterwarnings("ignore:hpc_save_path is missing")
+def test_where_no_run_is_continued_lightning_still_requeues_a_slurm_job():
+    del _CheckpointConnector.hpc_save_path
+    handled = []
     _SignalConnector._slurm_sigusr_handler_fn = lambda self, signum, frame: handled.append(signum)
     requeue = At("on_train_batch_end", lambda: signal_self(signal.SIGUSR1))
     stop = At("on_train_batch_end", lambda: signal_self(signal.SIGTERM), nth=3)

@@ -9,7 +9,7 @@ from ..base.log import note_swallowed
 from ..base.seam import Mismatch
 from ..lightning.internals import seams
 from ..lightning.internals.namespace import NEWEST, OLDEST, Namespace
-from .patch import ERRORS, EXACT_RESUME, RANKS, SAFE_SAVES, SAFE_STOPS, TEARDOWN, WORKERS, Patch
+from .patch import CONTINUING, ERRORS, EXACT_RESUME, RANKS, SAFE_SAVES, SAFE_STOPS, TEARDOWN, WORKERS, Patch
 
 # Innermost first: a layer's wrappers go around those before it. Each has its patches, and the layer that it needs.
 # They are imported by name, since a module that an unknown version breaks must cost only its own layer.
@@ -19,7 +19,8 @@ _LAYERS = {
     WORKERS: ("stops:WORKERS", SAFE_STOPS),
     RANKS: ("ranks:PATCHES", SAFE_STOPS),
     SAFE_SAVES: ("saves:PATCHES", None),
-    EXACT_RESUME: ("resume:PATCHES", SAFE_STOPS),
+    CONTINUING: ("resume:CONTINUING", SAFE_STOPS),
+    EXACT_RESUME: ("resume:EXACT_RESUME", CONTINUING),
     ERRORS: ("errors:PATCHES", EXACT_RESUME),
 }
 _off: dict[Namespace, dict[str, str]] = {}
@@ -27,7 +28,7 @@ _shared: set[Patch] = set()
 _patching = threading.Lock()
 
 
-def apply_layers(lightning: Namespace) -> dict[str, str]:
+def apply_layers(lightning: Namespace, *, is_on_trial: bool = False) -> dict[str, str]:
     """Returns the layers that are off, each with the reason. Only the first call patches anything."""
     with _patching:
         if lightning not in _off:
@@ -36,6 +37,8 @@ def apply_layers(lightning: Namespace) -> dict[str, str]:
                 try:
                     if needed in off:
                         raise Mismatch(off[needed])
+                    if name == EXACT_RESUME and not is_on_trial:
+                        _judge_loops(lightning)
                     _apply(lightning, _patches_of(lightning, name, source))
                 except Exception as error:
                     note_swallowed(error, f"apply the layer {name!r}")
@@ -43,10 +46,20 @@ def apply_layers(lightning: Namespace) -> dict[str, str]:
         return _off[lightning]
 
 
+def _judge_loops(lightning: Namespace) -> None:
+    """The other layers can be checked ahead. Whether the loops still count as they did can only be tried."""
+    if lightning.release > NEWEST:
+        from .probe import verdict
+
+        if not verdict.resumes_exactly(lightning):
+            raise Mismatch(
+                "a trial on this Lightning did not resume exactly. Runs go on through Lightning's own resume"
+            )
+
+
 def _patches_of(lightning: Namespace, name: str, source: str) -> Sequence[Patch]:
-    # The other layers can be checked ahead. Whether the loops still count as they did cannot.
-    if lightning.release < OLDEST or (name == EXACT_RESUME and lightning.release > NEWEST):
-        raise Mismatch("this release knows Lightning {}.{} to {}.{}".format(*OLDEST, *NEWEST))
+    if lightning.release < OLDEST:
+        raise Mismatch("this release needs Lightning {}.{} or later".format(*OLDEST))
     module, _, attribute = source.partition(":")
     patches: Sequence[Patch] = getattr(import_module(f".patches.{module}", __package__), attribute)
     if name != TEARDOWN:

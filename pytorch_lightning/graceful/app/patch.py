@@ -12,7 +12,7 @@ Method = Callable[..., object]
 
 # The layers. A mismatch in one patch turns off its whole layer.
 TEARDOWN, SAFE_STOPS, WORKERS, RANKS = "guarded teardown", "safe stops", "workers", "ranks"
-EXACT_RESUME, SAFE_SAVES, ERRORS = "exact resume", "safe saves", "saves at errors"
+SAFE_SAVES, CONTINUING, EXACT_RESUME, ERRORS = "safe saves", "continuing runs", "exact resume", "saves at errors"
 
 
 class Patch(NamedTuple):

@@ -22,10 +22,11 @@ from .saving.writer import CheckpointWriter
 class Fit:
     """Also built for ``validate``, ``test`` and ``predict``, where it only looks for ``"last"``."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, is_exact: bool) -> None:
         self.run, self.trainer = run, run.trainer
         files, state = TrainerFiles(run.host), StateDirectory(run.settings.state_dir)
-        self.progress, self.follower, settings = FitProgress(run), Follower(run), ScriptSettings(run.trainer)
+        self.progress, settings = FitProgress(run), ScriptSettings(run.trainer)
+        self.follower = Follower(run, is_exact=is_exact)
         headers = Headers(run, files, self.progress, settings.in_force)
         self.writer = CheckpointWriter(run, files, self.follower, headers, RunJournal(run, files, state))
         self.errors = ErrorSaver(self.writer, self.progress, state)

@@ -1,4 +1,4 @@
-"""The patches of the layer "exact resume"."""
+"""The patches of the layers "continuing runs" and "exact resume"."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,8 +29,8 @@ _fits: dict[Run | None, Fit] = {}
 
 
 @contextmanager
-def following(run: Run) -> Iterator[None]:
-    fit = _fits[run] = Fit(run)
+def following(run: Run, *, is_exact: bool) -> Iterator[None]:
+    fit = _fits[run] = Fit(run, is_exact=is_exact)
     run.safe_points.save_with(fit.stops)
     try:
         yield
@@ -187,7 +187,7 @@ def _dump(
     return fit.saves.dump_checkpoint(proceed, is_weights_only=bool(weights_only))
 
 
-PATCHES = (
+CONTINUING = (
     # Loading
     Patch(seams.CALL, _introducing),
     Patch(seams.PARSE_CKPT_PATH, during_fit(_parse_ckpt_path)),
@@ -197,22 +197,9 @@ PATCHES = (
     Patch(seams.RESTORE_TRAINING, _at_start(FitStart.restore_training)),
     *(Patch(seam, during_fit(_search)) for seam in seams.SEARCHES),
     # The loops
-    Patch(seams.SANITY_CHECK, _in_loops(LoopDriver.sanity_check)),
     Patch(seams.FIT_LOOP, _in_loops(LoopDriver.run_fit_loop)),
-    Patch(seams.IS_FIT_DONE, _in_loops(LoopDriver.is_fit_done)),
-    Patch(seams.START_TRAINING, _in_loops(LoopDriver.start_training)),
     Patch(seams.START_EPOCH, _in_loops(LoopDriver.start_epoch)),
-    Patch(seams.END_EPOCH, _in_loops(LoopDriver.end_epoch)),
-    Patch(seams.START_LOADERS, _in_loops(LoopDriver.start_loaders)),
     Patch(seams.TRAIN_BATCH, _train_batch),
-    Patch(seams.EVALUATION_LOOP, _in_loops(LoopDriver.run_evaluation)),
-    # The loaders
-    *(Patch(seam, during_fit(_set_up_data)) for seam in seams.SET_UP_DATA),
-    Patch(seams.ITERATE, during_fit(_iterate)),
-    Patch(seams.LOADER_STATES, during_fit(_ask_for_states)),
-    Patch(torch_seams.BUILD_ITERATOR, during_fit(_build_iterator)),
-    Patch(torch_seams.RESET_ITERATOR, during_fit(_reset_iterator)),
-    Patch(torch_seams.START_PROCESS, during_fit(_start_process)),
     # Saving
     Patch(seams.CHECKPOINTER_SAVES, during_fit(_checkpointer_saves)),
     Patch(seams.MAY_REMOVE, during_fit(_may_remove)),
@@ -221,5 +208,22 @@ PATCHES = (
     # The loggers
     *(Patch(seam, noting_choice) for seam in seams.NEXT_VERSION),
     Patch(seams.ADD_COLUMNS, during_run(lambda run, *args, **kwargs: add_columns(*args, **kwargs))),
+    *map(Patch, seams.CALLED_BY_CONTINUING),
+)
+EXACT_RESUME = (
+    # The loops
+    Patch(seams.SANITY_CHECK, _in_loops(LoopDriver.sanity_check)),
+    Patch(seams.IS_FIT_DONE, _in_loops(LoopDriver.is_fit_done)),
+    Patch(seams.START_TRAINING, _in_loops(LoopDriver.start_training)),
+    Patch(seams.END_EPOCH, _in_loops(LoopDriver.end_epoch)),
+    Patch(seams.START_LOADERS, _in_loops(LoopDriver.start_loaders)),
+    Patch(seams.EVALUATION_LOOP, _in_loops(LoopDriver.run_evaluation)),
+    # The loaders
+    *(Patch(seam, during_fit(_set_up_data)) for seam in seams.SET_UP_DATA),
+    Patch(seams.ITERATE, during_fit(_iterate)),
+    Patch(seams.LOADER_STATES, during_fit(_ask_for_states)),
+    Patch(torch_seams.BUILD_ITERATOR, during_fit(_build_iterator)),
+    Patch(torch_seams.RESET_ITERATOR, during_fit(_reset_iterator)),
+    Patch(torch_seams.START_PROCESS, during_fit(_start_process)),
     *map(Patch, seams.CALLED_BY_RESUME + torch_seams.CALLED_BY_RESUME),
 )

@@ -26,8 +26,10 @@ _ORDINARY_BYTES = 950_000
 class Follower:
     """A stop can cut short a validation or the start of a loader. It then counts as a stop just before them."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, is_exact: bool) -> None:
         self._run, self._host, self._trainer = run, run.host, run.trainer
+        self.is_exact = is_exact
+        """If not, the loops are not ours to read or to enter: snapshots are empty, and Lightning resumes by itself."""
         self.parts = Components(run)
         self.has_baseline = False
         self._bookmark: Bookmark | None = None
@@ -63,13 +65,14 @@ class Follower:
     def take_baseline(self) -> None:
         """After ``on_train_start``, which a resume calls too."""
         self.has_baseline = True
-        with noting_errors("the state at the start could not be read", self._notes):
-            self.parts.take_baselines()
+        if self.is_exact:
+            with noting_errors("the state at the start could not be read", self._notes):
+                self.parts.take_baselines()
 
     @contextmanager
     def before(self, place: Place) -> Iterator[None]:
         """An exception leaves the bookmark where it is."""
-        self._bookmark = Bookmark(self.parts.all, place, self._at_risk(place))
+        self._bookmark = Bookmark(self.parts.all, place, self._at_risk(place)) if self.is_exact else None
         if place == "validation" and may_save_by_itself(self._run) and not has_weight_averaging(self._host):
             with swallowing("take a sample of the weights"):
                 self._weights = WeightSample(self._trainer)
@@ -103,6 +106,8 @@ class Follower:
 
     def pack(self, checkpoint: Mapping[str, object], saving: SaveRequest, hook: str | None) -> stored.RankState:
         """This rank's snapshot, for a checkpoint that Lightning has just put together."""
+        if not self.is_exact:
+            return _without_state("batch", ["it was saved on a Lightning for which exact resume was off"], saving)
         place, bookmark = self.place(hook), self._bookmark
         is_cut_short = bookmark is not None and bookmark.place == place
         if bookmark is None or not is_cut_short:
@@ -123,8 +128,7 @@ class Follower:
             snapshot = bookmark.snapshot(saving)
             public = self._pack_public(snapshot, allowance) if saving.is_ordinary else None
             return stored.RankState(whole=stored.pack(snapshot), public=public)
-        empty = stored.pack(Snapshot(place, {}, saving.notes[-1:]))
-        return stored.RankState(whole=empty, public=empty if saving.is_ordinary else None)
+        return _without_state(place, saving.notes[-1:], saving)
 
     def _pack_public(self, snapshot: Snapshot, allowance: float) -> stored.Packed:
         packed = stored.pack(snapshot.public(self.parts.all))
@@ -135,6 +139,11 @@ class Follower:
     def _loader_states(self, checkpoint: Mapping[str, object]) -> dict[int, object]:
         stateful = (each for each in self.parts.data.loaders.of("train") if kind_of(each) == "stateful")
         return dict(zip(map(id, stateful), loader_states_in(checkpoint), strict=False))
+
+
+def _without_state(place: Place, reasons: list[str], saving: SaveRequest) -> stored.RankState:
+    empty = stored.pack(Snapshot(place, {}, reasons))
+    return stored.RankState(whole=empty, public=empty if saving.is_ordinary else None)
 
 
 def _size(weights: object) -> int:

@@ -95,13 +95,15 @@ CALLED_BY_TEARDOWN = [
 ]
 CALLED_BY_STOPS = [Seam(f"{_EPOCH}._should_accumulate", "self"), Seam(".loops.fetchers:_DataLoaderIterDataFetcher")]
 CALLED_BY_RANKS = [Seam(f"{_LAUNCHERS}:_MultiProcessingLauncher.launch", "self function ._already_fit ._start_method")]
-CALLED_BY_RESUME = [
+CALLED_BY_CONTINUING = [
     Seam(f"{_CHECKPOINTS}.hpc_save_path", "folderpath"),
     Seam(TRAINER_SAVES.target, "self filepath"),
-    Seam(AFTER_BATCH.target, "self data_fetcher"),
-    Seam(f"{_EVALUATION}._on_evaluation_end", "self"),
     Seam(f"{_CHECKPOINTER}._save_last_checkpoint", "self trainer monitor_candidates"),
     Seam(f"{_CHECKPOINTER}._ModelCheckpoint__resolve_ckpt_dir", "self trainer"),
+]
+CALLED_BY_RESUME = [
+    Seam(AFTER_BATCH.target, "self data_fetcher"),
+    Seam(f"{_EVALUATION}._on_evaluation_end", "self"),
     Seam(".trainer.connectors.logger_connector.result:_ResultMetric", "metadata is_tensor"),
     Seam("fabric.utilities.data:_set_sampler_epoch", "dataloader epoch"),
 ]

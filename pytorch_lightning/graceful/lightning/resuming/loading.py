@@ -82,7 +82,7 @@ class Loading:
         if self._private is not None and _is_same_save(header, self.plan.header):
             checkpoint = {**checkpoint, KEY: self._private.entry}
         self._private = None
-        resume, reasons = self._unpack(checkpoint, follower)
+        resume, reasons = self._unpack(checkpoint, follower) if follower.is_exact else (None, [])
         if reasons := [each for some in self._run.host.all_gather(reasons) for each in some]:
             if resume is not None:
                 resume.abandon()

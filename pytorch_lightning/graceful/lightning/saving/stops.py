@@ -44,7 +44,7 @@ class StopSaver:
 
     @property
     def can_stop_within_accumulation(self) -> bool:
-        return self._follower.parts.gradients.can_save_within_accumulation
+        return self._follower.is_exact and self._follower.parts.gradients.can_save_within_accumulation
 
     @property
     def awaits_step(self) -> bool:

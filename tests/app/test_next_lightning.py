@@ -13,7 +13,7 @@ from lightning_graceful.app.probe import verdict
 
 from support.jobs import Fork, signal_self
 from support.scripts import EndsAt, fit, killed_after, life, names
-from support.training import At, assert_same_weights
+from support.training import At
 
 AUTO = {"AUTO_RESUME": 1}
 
@@ -39,14 +39,14 @@ def test_jobs_that_start_together_share_one_trial_and_resume_exactly():
     os.environ.update(SLURM_JOB_NAME="bash", SLURM_PROCID="0")
     jobs = [Fork(lambda: setattr(pl, "__version__", "2.99.0") or (pl.Trainer() and None)) for _ in range(3)]
     for job in jobs:
-        job.wait()
+        job.result()
     assert sum("is trying a stop and a resume" in job.output for job in jobs) == 1
     assert verdicts() == [".exact"]
 
     first = life(on_next_lightning, EndsAt(6), env=AUTO)
     second = life(on_next_lightning, env=AUTO)
     assert second.began == 6 and "trying" not in first.said and "Warning: lightning-graceful" not in first.said
-    assert_same_weights(second.weights, life(fit).weights)
+    assert second.weights == life(fit).weights
 
 
 @pytest.mark.heavy

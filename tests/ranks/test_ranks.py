@@ -1,7 +1,6 @@
 import os
 import signal
 import time
-import warnings
 from pathlib import Path
 
 import pytest
@@ -113,10 +112,10 @@ def test_a_signal_outside_the_loops_reaches_all(hook):
     assert (ended.launcher["report"]["reason"], ended.launcher["report"]["checkpoint"]) == ("terminated", None)
 
 
+@pytest.mark.filterwarnings("ignore:the world size was 2")
 @pytest.mark.parametrize("devices", [1, 3])
 def test_another_world_size_warns_and_goes_on(devices):
     checkpoint = assert_stopped_together(run("preloaded", faults=[[0, *STEP_3, "self SIGINT"]]), INTERRUPTED)
-    warnings.simplefilter("default")
     resumed = run("preloaded", resume=checkpoint, devices=devices)
     assert resumed.status == 0 and resumed.output.count(f"world size was 2 and is now {devices}") == 1
 

@@ -19,7 +19,7 @@ from pytorch_lightning.callbacks import LearningRateFinder, ModelCheckpoint
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 
-from support.jobs import output
+from support.jobs import JobFailed, output
 from support.scripts import STATE, EndsAt, fit, killed_after, life, names, tree
 from support.training import At, Model, loader, make_trainer, raiser, weights
 
@@ -83,8 +83,8 @@ def test_each_printed_line_works_under_lightning_cli(line):
 def test_an_id_that_names_no_single_unfinished_run_is_an_error_and_new_starts_afresh():
     run = printed_id(life(fit, EndsAt(6)).said)["RESUME"]
     configure(resume=f"{15 - int(run[0], 16):x}")
-    with pytest.raises(SettingError, match="there is none"):
-        fit()
+    with pytest.raises(JobFailed, match=r"SettingError: .* there is none"):
+        life(fit)
     with pytest.raises(SettingError, match="run's id"):
         configure(resume="last")
     configure(resume=" New ")

@@ -1,4 +1,4 @@
-"""One job of several ranks, with a fault at an exact place. Usage: ranks.py JSON, with the fields of ``Plan``."""
+"""One job of several ranks, with a fault at an exact place. ``RANKS_PLAN`` has the fields of ``Plan``, as JSON."""
 
 import json
 import os
@@ -171,4 +171,4 @@ def main(plan):
 
 
 if __name__ == "__main__":
-    main(Plan(**json.loads(sys.argv[1])))
+    main(Plan(**json.loads(os.environ["RANKS_PLAN"])))

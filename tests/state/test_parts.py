@@ -56,7 +56,7 @@ def _registered(monkeypatch):
 
 
 def live(*callbacks, saver=(), autosave="off", **options):
-    configure(autosave=autosave)
+    configure(autosave=autosave, checkpoint=autosave == "off" and not saver)  # so that only that kind of file is left
     trainer = make_trainer(Adding(), *callbacks, ModelCheckpoint("saved", **dict(saver)), max_steps=8, **options)
     try:
         trainer.fit(Model(), loader(64), ckpt_path="last")
@@ -85,6 +85,7 @@ def test_it_travels_in_every_kind_of_checkpoint(fault, options):
     assert totals() == [1008]
 
 
+@pytest.mark.filterwarnings("ignore:the world size was 1")
 @pytest.mark.parametrize(("is_of_one_rank", "expected"), [(True, [1008, 1005]), (False, [1008, 1008])])
 def test_it_says_whether_a_further_rank_gets_it(is_of_one_rank, expected):
     Total.is_of_one_rank = is_of_one_rank

@@ -23,13 +23,18 @@ SETTINGS = {
 
 
 def is_our_own(frame):
-    """Not an import, not Lightning's or the test's, and not the write of a checkpoint that the script asked for."""
-    files = []
+    """Not an import, not Lightning's or the test's, and not the write of a checkpoint that the script asked for.
+
+    A spawned rank hands its weights to the launcher in such a checkpoint too.
+    """
+    files, calls = [], []
     while frame is not None:
-        files.append(frame.f_code.co_filename)
+        files.append(frame.f_code.co_filename), calls.append(frame.f_code.co_name)
         frame = frame.f_back
     deciding = (file for file in files if file.startswith(SOURCE) or "lightning" in file or "importlib" in file)
-    is_scripts_save = any(file.endswith("model_checkpoint.py") for file in files)
+    is_scripts_save = (
+        any(file.endswith("model_checkpoint.py") for file in files) or "_collect_rank_zero_results" in calls
+    )
     is_write = any(file.endswith("patches/saves.py") for file in files)
     return next(deciding, "").startswith(SOURCE) and not (is_scripts_save and is_write)
 

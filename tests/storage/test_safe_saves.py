@@ -363,6 +363,7 @@ def test_s3():
         def train(stop_at, resume=None, directory="s3://runs/saved"):
             torch.manual_seed(0)
             model, stop = Model(), At("on_train_batch_end", signal_self, stop_at)
+            torch.rand(stop_at if resume else 0)  # a resume does not depend on where the generator stands
             trainer = make_trainer(
                 stop, ModelCheckpoint(directory, save_top_k=0), logger=CSVLogger("s3://runs", version=0)
             )

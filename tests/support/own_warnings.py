@@ -18,6 +18,7 @@ def note_uncaught(path):
         if frame.f_code.co_filename.startswith(_SOURCE):
             with open(path, "a") as file:
                 print(" ".join(str(message).split()), file=file)
+            print(f"UserWarning: {message}", file=sys.stderr, flush=True)
 
     warnings.resetwarnings()
     warnings.simplefilter("ignore")

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import traceback
 from dataclasses import dataclass
 from functools import partial
@@ -26,8 +27,13 @@ class Ended:
     launcher: dict
 
 
+def _passing(plan):
+    """Each life's plan is another, and a life with other arguments would be a branch."""
+    return {"RANKS_PLAN": json.dumps(plan)}
+
+
 def torchrun(*options, **plan):
-    return python("-m", "torch.distributed.run", "--master-addr=127.0.0.1", *options, SCRIPT, json.dumps(plan))
+    return python("-m", "torch.distributed.run", "--master-addr=127.0.0.1", *options, SCRIPT, env=_passing(plan))
 
 
 def start(launcher, **plan):
@@ -39,13 +45,14 @@ def start(launcher, **plan):
         return Fork(run_as_script, plan | {"strategy": "ddp_fork"})
     if launcher == "preloaded ddp":
         return Fork(run_as_script, plan)
-    return python(SCRIPT, json.dumps(plan | {"strategy": launcher}))
+    return python(SCRIPT, env=_passing(plan | {"strategy": launcher}))
 
 
 def run_here(plan):
     """``ddp_fork`` without the seconds that a new interpreter takes."""
     from scripts import ranks
 
+    sys.argv = [str(SCRIPT)]
     try:
         ranks.main(ranks.Plan(**plan))
     except BaseException:
@@ -69,6 +76,7 @@ def fork_children(main):
 def run_as_script(plan):
     from scripts import ranks
 
+    sys.argv = [str(SCRIPT)]
     main = partial(ranks.main, ranks.Plan(**plan))
     fork_children(main)
     exit_as_python(main)

@@ -20,8 +20,9 @@ from .verdict import EXACT, NOT_EXACT, TRIAL_SECONDS
 LIGHTNING = Namespace(*sys.argv[1:3])
 if TYPE_CHECKING:
     import pytorch_lightning as pl
+    from lightning_fabric.plugins.environments import LightningEnvironment
 else:
-    pl = LIGHTNING.pl
+    pl, LightningEnvironment = LIGHTNING.pl, LIGHTNING.get("fabric.plugins.environments:LightningEnvironment")
 
 # Each life ends in the nth call of a hook: in an accumulation, a validation, at an epoch's end, and by an error.
 _ENDINGS = [
@@ -77,7 +78,7 @@ def _life(directory: str, *callbacks: "pl.Callback") -> object:
     model, data = Model(), TensorDataset(torch.arange(24.0).view(12, 2) / 24)
     trainer = pl.Trainer(
         accelerator="cpu",
-        plugins=[pl.plugins.environments.LightningEnvironment()],
+        plugins=[LightningEnvironment()],
         callbacks=[*callbacks, pl.callbacks.ModelCheckpoint(directory)],
         logger=False,
         enable_progress_bar=False,

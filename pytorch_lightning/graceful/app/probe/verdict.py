@@ -1,6 +1,7 @@
 """Runs the trial once for each version of Lightning's loops, and remembers how it went."""
 
 import hashlib
+import inspect
 import os
 import subprocess
 import sys
@@ -30,8 +31,10 @@ def resumes_exactly(lightning: Namespace) -> bool:
         with swallowing("wait for another process's trial of this Lightning"):
             cache.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(cache / f"{digest}.lock", timeout=2 * TRIAL_SECONDS))
-        status = next((status for status, file in verdicts.items() if os.path.exists(file)), None)
-        if status is None and (status := _run_trial(lightning)) in verdicts:  # a trial that was killed says nothing
+        for status, file in verdicts.items():
+            if os.path.exists(file):
+                return status == EXACT
+        if (status := _run_trial(lightning)) in verdicts:  # a trial that was killed says nothing
             with swallowing("remember the trial of this Lightning"):
                 verdicts[status].touch()
     return status == EXACT
@@ -39,7 +42,7 @@ def resumes_exactly(lightning: Namespace) -> bool:
 
 def _digest(lightning: Namespace) -> str:
     digest = hashlib.sha256(version("lightning-graceful").encode())
-    root = Path(lightning.pl.__file__).parent
+    root = Path(inspect.getfile(lightning.pl)).parent
     for source in sorted(path for pattern in _JUDGED_SOURCES for path in root.glob(pattern)):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

@@ -36,8 +36,11 @@ def on_next_lightning(*callbacks, trial=None, **options):
 
 
 def test_jobs_that_start_together_share_one_trial_and_resume_exactly():
-    os.environ.update(SLURM_JOB_NAME="bash", SLURM_PROCID="0")
-    jobs = [Fork(lambda: setattr(pl, "__version__", "2.99.0") or (pl.Trainer() and None)) for _ in range(3)]
+    def start():
+        pl.__version__ = "2.99.0"
+        pl.Trainer()
+
+    jobs = [Fork(start, env={"RANK": str(rank), "PL_GRACEFUL_CHECKPOINT": "off"}) for rank in range(3)]
     for job in jobs:
         job.result()
     assert sum("is trying a stop and a resume" in job.output for job in jobs) == 1

@@ -105,6 +105,7 @@ bench: .venv/installed ## The figures of docs/benchmarks.md
 	$(BIN)/python benchmarks/large_model.py
 	$(BIN)/python benchmarks/autosaves.py 0.256
 	$(BIN)/python benchmarks/autosaves.py 1
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/crashes.py
 	$(BIN)/python benchmarks/stops.py build/stops.png
 
@@ -127,4 +128,4 @@ upstream-patch: .venv/installed ## Write the patches for Lightning
 	$(BIN)/python upstream/make_patches.py build $(LIGHTNING)
 
 test-upstream: .venv/installed ## Test those patches
-	UPSTREAM_CTRL_CS=200 WATCHDOG_SECONDS=1800 $(BIN)/python -m pytest -q tests/upstream
+	UPSTREAM_CTRL_CS=200 WATCHDOG_SECONDS=1800 $(BIN)/python -m pytest -q -m "" tests/upstream

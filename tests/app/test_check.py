@@ -166,7 +166,7 @@ def test_the_script_as_people_type_it():
 
 
 def test_the_real_command_on_a_script_that_does_not_repeat_itself():
-    Path("site").mkdir(), Path("hidden").mkdir()
+    Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("import os, sys\nopen(f'ran-{os.getpid()}', 'w').write(sys.orig_argv[1])")
     status, said = check_for_real(SCRIPT, "unseeded", "files", env={"PYTHONPATH": "site"})
     assert status == 1 and "does not repeat itself, even unstopped: step 1 (epoch 0, batch 0)" in said, said

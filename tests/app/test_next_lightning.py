@@ -82,7 +82,7 @@ def test_after_a_failed_trial_stops_save_and_runs_continue_with_one_warning(rank
     assert "interrupted-epoch=" in first.said and "-step=3.ckpt" in first.said
     assert "Restoring states" in second.said and "-step=3.ckpt" in second.said
     assert second.said.count("Lightning's own resume") == 1 and "not exact" not in second.said
-    assert names("lightning_logs") == ["version_0"] or ranks
+    assert not list(Path().rglob("interrupted*"))
     assert ranks or (second.began, second.step) == (3, 12)
 
 

@@ -7,7 +7,7 @@ from .patch import CONTINUING, SAFE_STOPS
 
 _NEEDS = {
     SAFE_STOPS: ("stop_timeout", "stall_timeout", "stop_signals"),
-    CONTINUING: ("autosave", "auto_resume", "resume"),
+    CONTINUING: ("auto_resume", "resume", "autosave"),
 }
 
 

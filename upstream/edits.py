@@ -33,6 +33,12 @@ class Edit:
             if heading not in source:
                 raise EditError(f"{self.path} has no section {self.names[0]!r}")
             return source.replace(heading, f"{heading}\n{self.text}", 1)
+        if self.action == "between":
+            first, second = self.names
+            found = re.search(rf"^( *){re.escape(first)}\n(?= *{re.escape(second)}$)", source, flags=re.MULTILINE)
+            if not found:
+                raise EditError(f"{self.path} has no line {first!r} before {second!r}")
+            return source[: found.end()] + textwrap.indent(self.text, found[1]) + source[found.end() :]
         lines = source.splitlines(keepends=True)
         start, end, text = self._splice(self._place(ast.parse(source)), lines)
         return "".join([*lines[:start], text, *lines[end:]])
@@ -66,12 +72,14 @@ class Edit:
                 return start, end, text + textwrap.indent("".join(lines[start:end]), "    ")
             case "begin":
                 return (first := _body_start(node, lines)), first, inner
-            case "body":
-                return _body_start(node, lines), end, inner
+            case "cut":
+                if (words := self.text.rstrip()) not in (old := "".join(lines[start:end])):
+                    raise EditError(f"{self.path}: {' > '.join(self.names)} does not say {words!r}")
+                return start, end, old.replace(words, "")
             case "import":
                 names = sorted([*(alias.name for alias in node.names), *self.text.split()])
                 return start, end, f"from {node.module} import {', '.join(names)}\n"
-            case "signature":
+            case "header":
                 return node.lineno - 1, node.body[0].lineno - 1, text
             case "parameter":
                 return node.args.kwarg.lineno - 1, node.args.kwarg.lineno - 1, inner

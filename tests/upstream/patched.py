@@ -10,17 +10,19 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import torch
 
 from support.jobs import ROOT, own_group
 
 # A clone of Lightning to test in the place of the installed package.
 CLONE = os.environ.get("LIGHTNING")
+DOCS_INDEX = "docs/source-pytorch/common/index.rst"
 
 
 def write_series(out):
     subprocess.run([sys.executable, ROOT / "upstream/make_patches.py", out, *filter(None, [CLONE])], check=True)
-    return sorted(out.glob("upstream/*.patch"))
+    return out / "upstream"
 
 
 def git(tree, *arguments):
@@ -33,6 +35,11 @@ def copy_lightning(tree):
     shutil.copytree(Path(CLONE, "src/lightning") if CLONE else installed, tree / "src/lightning")
     if CLONE:
         shutil.copy(Path(CLONE, "src/version.info"), tree / "src")
+    index = tree / DOCS_INDEX
+    index.parent.mkdir(parents=True)
+    # The installed package has no docs. The entries are not where the patch expects them, as in a real clone.
+    entries = ["one", "two", "three", "four", "../advanced/model_init", "../common/tbptt", "five"]
+    index.write_text(Path(CLONE, DOCS_INDEX).read_text() if CLONE else "".join(f"   {entry}\n" for entry in entries))
     (tree / ".gitignore").write_text("__pycache__\n")
     git(tree, "init", "-q")
     git(tree, "add", ".")
@@ -50,10 +57,28 @@ def load(tree):
     return pl
 
 
+def run_tests(tree, files, *options):
+    """Runs Lightning's tests in this process. Returns how many passed, and the error of each that failed."""
+
+    class Recorder:
+        def pytest_runtest_logreport(self, report):
+            if report.failed:
+                failures[report.nodeid] = report.longrepr.reprcrash.message
+            elif report.passed and report.when == "call":
+                passed.append(report.nodeid)
+
+    passed, failures = [], {}
+    load(tree)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    arguments = ["-q", "--tb=short", f"--rootdir={tree}", f"--basetemp={Path.cwd() / 'runs'}", *options]
+    status = pytest.main([*arguments, *(str(tree / file) for file in files)], plugins=[Recorder()])
+    assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), status
+    return len(passed), failures
+
+
 @dataclass
 class Ending:
     raised: str = "nothing"
-    chained: list[str] = field(default_factory=list)
     hooks: Counter[str] = field(default_factory=Counter)
     handled: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
@@ -63,6 +88,8 @@ class Ending:
 
 def fit(pl, *, fail_at=None, broken_hook=False, workers=0, max_epochs=3, on_start=lambda: None):
     class Model(pl.LightningModule):
+        always_call_on_train_end = True
+
         def __init__(self):
             super().__init__()
             self.scale = torch.nn.Parameter(torch.ones(1))
@@ -94,20 +121,19 @@ def fit(pl, *, fail_at=None, broken_hook=False, workers=0, max_epochs=3, on_star
         on_train_end=lambda *_: ending.hooks.update(["callback end"]),
         on_exception=on_exception,
     )
+    callback.always_call_on_train_end = True
     trainer = pl.Trainer(max_epochs=max_epochs, callbacks=callback, logger=False, enable_checkpointing=False)
     try:
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(400, 1), batch_size=10, num_workers=workers))
     except BaseException as error:
-        ending.raised, link = type(error).__name__, error
-        while link := link.__cause__ or link.__context__:
-            ending.chained.append(type(link).__name__)
+        ending.raised = type(error).__name__
     ending.has_sigint_back = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     ending.epoch = trainer.current_epoch
     return ending
 
 
 def fit_with_ctrl_c_in_a_fork(pl):
-    """Python drops the KeyboardInterrupt, as it does all that a fork handler raises."""
+    """In stock Lightning, Python drops the KeyboardInterrupt, as it does all that a fork handler raises."""
     forks = []
 
     def after_fork():

@@ -1,6 +1,5 @@
 """The script wins: a saved value is restored only where the new script starts it as the old one did."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import cast
@@ -77,7 +76,7 @@ class Edits:
             if path[:-1] == table[:-1] and change.kind in (Kind.NUMBER, Kind.SINGLE):
                 value = _value_of(change)
                 number = (
-                    value.item() if isinstance(value, torch.Tensor | np.generic) and math.prod(value.shape) else value
+                    value.item() if isinstance(value, torch.Tensor | np.generic) and 0 not in value.shape else value
                 )
                 sizes = zip(before.shape, now.shape, strict=False)
                 if type(number) is int and any(new <= number <= old and new < old for old, new in sizes):

@@ -72,7 +72,8 @@ STRATEGIES = {
 @dataclass
 class Plan:
     strategy: str
-    fault: tuple | None = None  # rank 1's hook, which call of it, and a signal or an action
+    fault: tuple | None = None  # the victims' hook, which call of it, and a signal or an action
+    victims: str = "1"
     manual_every: int = 0  # with manual optimization, the batches of one step
     width: int = 16
     saver: dict = field(default_factory=lambda: {"save_top_k": 0})
@@ -130,7 +131,7 @@ def _rank(plan, directory):
     replicas = 1 if plan.strategy == "tensor parallel" else 2
     rows, losses = torch.randn(4 * BATCHES * replicas, 8), []
     callbacks = [ModelCheckpoint(directory, **plan.saver)]
-    hook, nth, action = plan.fault if plan.fault and os.environ["LOCAL_RANK"] == "1" else (None, 0, None)
+    hook, nth, action = plan.fault if plan.fault and os.environ["LOCAL_RANK"] in plan.victims else (None, 0, None)
     callbacks.append(At(hook, (lambda: signal_self(action)) if isinstance(action, signal.Signals) else action, nth))
     options = {"max_epochs": EPOCHS, "limit_val_batches": 3} | plan.trainer
     trainer = make_trainer(*callbacks, devices=2, strategy=STRATEGIES[plan.strategy](), **options)

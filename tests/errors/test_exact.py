@@ -51,6 +51,7 @@ def test_at_each_place(site, nth):
         (Setup(workers=2, options={"accumulate_grad_batches": 6}), "backward", 12),
         heavy(ACCUMULATING, "backward", 5),
         heavy(ACCUMULATING, "step", 5),
+        heavy(Setup(data="two"), "step", 12),  # NumPy has a normal draw's second number at hand
         heavy(ACCUMULATING, "before optimizer", 2),
         heavy(ACCUMULATING, "batch end", 5),
         heavy(Setup(data="stream"), "step", 9),

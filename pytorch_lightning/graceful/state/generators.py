@@ -109,7 +109,6 @@ def set_global_states(states: Globals, device: torch.device | None = None) -> li
     if "python" in states:
         random.setstate(cast("tuple[object, ...]", states["python"]))
     if "numpy" in states:
-        _last_numpy_state.clear()
         _last_numpy_state.clear()  # the same memory may now come with a normal draw's second number
         np.random.set_state(_as_fields(states["numpy"]))
     others = states.keys() - HOST_GENERATORS

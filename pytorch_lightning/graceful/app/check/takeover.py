@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from ... import configure, last_report
+from ...base.log import debug
 from ...lightning.internals.host import callbacks_in
 from ...lightning.internals.loops import Loops
 from ...lightning.internals.tuner import ends_fit_after_search
@@ -85,7 +86,8 @@ def _checked(lightning: ModuleType, fit: Callable[..., None]) -> Callable[..., N
             if trainer.is_global_zero:
                 report = last_report(trainer)
                 life.end(Ending(trainer.interrupted, report.checkpoint if report else None, script_saves))
-        except BaseException:
+        except BaseException as error:
+            debug("The checked life has failed.", error)
             traceback.print_exc()
             _leave(1)
         _leave(0)

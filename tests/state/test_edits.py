@@ -86,7 +86,7 @@ def life(script, **options):
     return recipe.run(script.seed, **options), models[0]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *heavy(*range(4, 40))])
+@pytest.mark.parametrize("seed", [0, 1, *heavy(*range(2, 40))])
 def test_each_edit_takes_effect_or_is_named(seed):
     chooser = random.Random(seed)
     edits = {name: EDITS[name] for name in chooser.sample(sorted(EDITS), chooser.randint(1, 4))}
@@ -124,6 +124,7 @@ def test_each_edit_takes_effect_or_is_named(seed):
             assert (f"model.{attribute}" in said) == (name in edits), (name, edits, said)
 
 
+@pytest.mark.heavy
 def test_a_value_that_the_script_restores_by_itself_is_no_edit():
     class Restores(Model):
         def __init__(self):
@@ -178,6 +179,7 @@ def test_a_place_in_a_table_that_has_become_smaller_starts_anew():
 
 
 @pytest.mark.parametrize(("name", "before", "after"), [("scale", 1, 2), ("root", "first", "second")])
+@pytest.mark.heavy
 def test_a_datasets_number_makes_it_other_data_and_its_folder_does_not(name, before, after):
     def recipe(value):
         rows = Rows()
@@ -225,7 +227,7 @@ def branch(path, make_loader, prepare=lambda: None):
     return rows
 
 
-@pytest.mark.parametrize("how", ["manual_seed", "generator", "workers"])
+@pytest.mark.parametrize("how", ["manual_seed", *heavy("generator", "workers")])
 def test_branches_under_other_seeds_differ_and_finish_the_epoch_first(how):
     def rows(seed, path=None):
         options = {
@@ -280,6 +282,7 @@ class From(Sampler):
 
 
 @pytest.mark.parametrize(("start", "workers"), [(8, 0), (8, 2), (5, 0)])
+@pytest.mark.sampled(every=2)
 def test_a_sampler_that_begins_elsewhere_is_not_advanced_again(start, workers):
     def recipe(start):
         return Recipe(lambda: loader(sampler=From(start), num_workers=workers), options={"max_epochs": 1})
@@ -309,6 +312,7 @@ def test_a_queue_loses_no_sample_to_a_replay():
     assert sum(event[0] == "batch" for event in resumed.events) == left and "none is skipped" in resumed.warnings[0]
 
 
+@pytest.mark.heavy
 def test_a_hook_that_takes_a_batch_from_persistent_workers_is_named():
     class Peeks(Model):
         def on_train_epoch_start(self):
@@ -359,7 +363,7 @@ class SavedAverage(Average):
     ("kind", "back"),
     list(itertools.product([SavedAverage, Average], ["on_train_epoch_start", "on_validation_end"])),
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=4)
 def test_a_run_whose_hooks_swap_weights_resumes_exactly_from_a_stop_anywhere(kind, back):
     recipe = Recipe(callbacks=lambda: [kind(back)], options={"max_epochs": 3, "limit_train_batches": 2})
     whole = recipe.run()
@@ -400,6 +404,7 @@ def test_a_hook_whose_state_is_not_in_the_file_is_not_called():
     assert "model.parked" in resumed.warnings[0] and resumed.events[-1][0] == "epoch end"
 
 
+@pytest.mark.heavy
 def test_the_last_pass_of_swa_is_named():
     class Normalized(Model):
         def __init__(self):
@@ -439,6 +444,7 @@ def test_a_total_that_is_near_the_date_is_named():
     assert "model.tokens" in warnings_after(with_step(count, tokens=0.0))[0]
 
 
+@pytest.mark.heavy
 def test_a_timer_of_the_validation_is_not_named():
     class Timed(Model):
         def on_validation_start(self):
@@ -460,6 +466,7 @@ def test_a_method_that_was_put_back_and_a_figure_are_not_named():
     assert not warnings_after(with_step(act, steps=0, figure=None))
 
 
+@pytest.mark.heavy
 def test_a_project_that_is_installed_behaves_as_from_its_folder():
     class Installed(Model):
         __module__ = "fsspec"

@@ -63,12 +63,16 @@ def test_three_ranks_add_their_gradients_in_the_order_that_they_did():
     class Crossed(Model):
         def __init__(self):
             super().__init__()
-            self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(5))
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(5))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.1)
 
         def training_step(self, batch, batch_idx):
+            hidden = batch.sin().repeat(1, 16)
             for number in (3, 0, 4, 1, 2):
-                batch = batch + self.layers[number](batch).tanh()
-            return super().training_step(batch, batch_idx)
+                hidden = hidden + self.layers[number](hidden).tanh()
+            return super().training_step(batch, batch_idx) + hidden.square().mean()
 
     def life(directory, stop_at=0):
         torch.manual_seed(0)
@@ -76,8 +80,8 @@ def test_three_ranks_add_their_gradients_in_the_order_that_they_did():
         options = {"strategy": "ddp_fork", "devices": 3, "accumulate_grad_batches": 2}
         with suppress(KeyboardInterrupt):
             make_trainer(stop, ModelCheckpoint(directory), **options).fit(model, loader(96), ckpt_path="last")
-        return weights(model)
+        return weights(model), output()
 
     in_new_process(life, "saved", 4)
-    assert in_new_process(life, "saved") == in_new_process(life, "whole")
-    assert "Resuming at epoch 0, step 2." in output()
+    resumed, said = in_new_process(life, "saved")
+    assert "Resuming at epoch 0, step 2." in said and resumed == in_new_process(life, "whole")[0]

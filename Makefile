@@ -35,6 +35,11 @@ test-stock: .venv/installed ## Show that stock Lightning has each fault
 test-heavy: .venv/installed ## The further cases of the long tests
 	WATCHDOG_SECONDS=600 $(BIN)/python -m pytest -q -m heavy
 
+.PHONY: test-gpu
+test-gpu: .venv/installed ## Stops, errors and costs on a CUDA device; without one, their twins on the CPU
+	$(BIN)/python -m pytest -q -rs -m gpu tests/gpu
+	$(BIN)/python benchmarks/devices.py
+
 # These lay their libraries over the development environment, where TensorBoard would become the default logger.
 .PHONY: test-loggers test-sharded test-slurm
 build/%/installed: requirements/%.txt .venv/installed

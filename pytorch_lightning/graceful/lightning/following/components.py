@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING, TypedDict, cast
 
+import torch
+
 from ...base.torch_internals.objects import modules_by_id, parameters_of
 from ...state import generators
 from ...state.comparison import ScriptComparison
@@ -205,3 +207,9 @@ class GlobalGenerators(Component):
         states = cast("GeneratorsState", state)["states"]
         missing = generators.set_global_states(states, self._trainer.strategy.root_device)
         notes += [f"there is no random generator for {name} here" for name in missing]
+        if self._trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.enabled:
+            notes += [
+                f"cuDNN keeps the generator of the dropout in {name} to itself"
+                for name, layer in self._trainer.lightning_module.named_modules()
+                if isinstance(layer, torch.nn.RNNBase) and layer.dropout and layer.num_layers > 1
+            ]

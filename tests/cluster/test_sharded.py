@@ -13,6 +13,7 @@ import torch
 from lightning_graceful.storage.peek import Damaged, peek
 
 from support.jobs import JobFailed, signal_self
+from support.training import raiser
 
 if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
     pytest.skip("FSDP2 is public from torch 2.6", allow_module_level=True)
@@ -147,3 +148,16 @@ def test_large_gradients_are_not_gathered_under_ddp(stop):
     weights = 4 * 17 * plan.width
     assert os.path.getsize(first[0].saved) < 3.01 * weights  # with Adam's two moments
     assert not assert_goes_on_exactly(plan, first).warned
+
+
+@pytest.mark.sharded
+@pytest.mark.parametrize("strategy", ["fsdp2", "tensor parallel", "fsdp1"])
+def test_an_error_is_saved_only_if_all_ranks_have_it(strategy):
+    hook = "on_train_batch_end" if strategy == "fsdp1" else "on_before_backward"
+    plan = Plan(strategy, (hook, 8, raiser(ValueError())))
+    assert not any(life.saved for life in live(plan, "alone")) and not list(Path().glob("alone/*"))
+    failed = live(replace(plan, victims="01"))
+    assert all(life.saved for life in failed)
+    if hook == "on_before_backward":  # that step is done again
+        failed = [replace(life, losses=life.losses[:-1]) for life in failed]
+    assert not assert_goes_on_exactly(plan, failed).warned

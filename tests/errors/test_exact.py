@@ -91,7 +91,7 @@ def test_the_survivor_of_a_killed_rank_saves_and_the_resume_warns(victim):
     assert resumed.began_at == 8 and len(resumed.warnings) == 1 and f"state of rank {victim}" in resumed.warnings[0]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 24])
 @pytest.mark.sampled(every=6)
 def test_at_random_lines(seed):
     assert error_trial(seed)

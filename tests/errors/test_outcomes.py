@@ -169,3 +169,13 @@ def test_the_note_keeps_nothing_alive_that_the_step_drops():
             return self.loss(batch)
 
     make_trainer(ModelCheckpoint("saved"), max_epochs=1).fit(Dropping(), loader())
+
+
+def test_a_tensor_whose_memory_was_freed_is_not_read():
+    class Offloading(Model):
+        def on_train_start(self):
+            whole = torch.zeros(100_000)
+            self.small, self.large = whole[5000:5010], whole[5000:]
+            whole.untyped_storage().resize_(0)
+
+    make_trainer(ModelCheckpoint("saved"), max_epochs=1).fit(Offloading(), loader())

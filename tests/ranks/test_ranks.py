@@ -145,6 +145,7 @@ def test_one_rank_is_killed(launcher, killed):
     job = start(launcher, workers=1, faults=[[killed, *STEP_3, "self SIGKILL"]])
     wait_for(Path(f"rank{1 - killed}.json").exists, 100)  # under ddp, rank 1 outlives the job's first process
     assert_failed_together(finish(job), killed, "its process", -signal.SIGKILL if is_first else 1)
+    assert [path.name for path in Path().rglob("interrupted*")] == ["interrupted-epoch=0-step=2.ckpt"]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

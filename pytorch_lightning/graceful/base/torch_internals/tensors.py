@@ -33,7 +33,12 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return not is_special and tensor.is_contiguous() and tensor.data_ptr() != 0
+    return not is_special and tensor.is_contiguous() and tensor.data_ptr() != 0 and has_storage(tensor)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Sharding and offloading free a tensor's memory, and leave its shape. Reading it would crash the process."""
+    return tensor.untyped_storage().nbytes() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
 def from_bytes(content: bytes, dtype: torch.dtype) -> torch.Tensor:

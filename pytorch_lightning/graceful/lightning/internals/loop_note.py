@@ -66,6 +66,7 @@ class LoopNotes:
             *(fit.epoch_progress, loop.batch_progress, loop.scheduler_progress, loop.val_loop.batch_progress),
             *(optimizer.step, optimizer.zero_grad, loop.manual_optimization.optim_step_progress),
         ]
+        self._uncounted: int | None = None
         self._steps = optimizer.step.total, loop.manual_optimization.optim_step_progress.total
         plateaus = [config for config in self._trainer.lr_scheduler_configs if config.reduce_on_plateau]
         self._has_plateau_steps = any(config.interval == "step" for config in plateaus)
@@ -124,6 +125,22 @@ class LoopNotes:
         batches = self._batches
         return batches.ready == batches.processed > batches.completed
 
+    def before_fetch(self) -> None:
+        if self._uncounted is None:
+            self._uncounted = self._fetches_not_counted()
+
+    def _fetches_not_counted(self) -> int:
+        fetcher = self._trainer.fit_loop._data_fetcher
+        assert fetcher is not None and fetcher.combined_loader._iterator is not None
+        return fetcher.combined_loader._iterator._idx - fetcher.fetched
+
+    def count_last_fetch(self, log: UndoLog) -> None:
+        """The fetcher counts a batch only after it has told the profiler, which can raise."""
+        fetcher = self._trainer.fit_loop._data_fetcher
+        if fetcher is not None and self._uncounted is not None and self._fetches_not_counted() > self._uncounted:
+            log.note(partial(setattr, fetcher, "fetched", fetcher.fetched))
+            fetcher.fetched += 1
+
     def is_training_fetcher(self, fetcher: object) -> bool:
         return fetcher is self._trainer.fit_loop._data_fetcher
 
@@ -160,7 +177,8 @@ def note_scope(host: Host, loaders: Callable[[], Iterable[object]]) -> NoteScope
             return _METRIC_SETTINGS
         return OPTIMIZER_INTERNALS if issubclass(kind, Optimizer) else internals_of(lightning, cast("type", kind))
 
-    return NoteScope(roots, cache(partial(_is_followed, lightning)), internals, trainer.strategy.root_device)
+    is_followed, device = cache(partial(_is_followed, lightning)), trainer.strategy.root_device
+    return NoteScope(roots, is_followed, internals, device, has_weights=not host.are_weights_sharded)
 
 
 def _is_followed(lightning: Namespace, kind: type) -> bool:

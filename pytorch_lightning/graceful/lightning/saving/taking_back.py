@@ -44,7 +44,9 @@ class TakingBack:
             return state
         if not self._put_gradients_back(point, log):
             state.notes.append("the error came when a backward pass had added to gradients from before")
-        if point.loops is not None:
+        if point.loops is None:
+            self._points.count_last_fetch(log)
+        else:
             point.loops.put_back(log)
         self._follower.parts.data.undo_failed_fetch()
         for each, position in point.passes:
@@ -72,8 +74,9 @@ class TakingBack:
             return after, ["the error came while the schedulers stepped"]
         if (latest := points.latest) is None:
             raise Unsavable("the error came where the run's state is not known")
-        first, is_on_ranks = points.accumulation, self._trainer.world_size > 1  # the others are at other batches of it
-        if first is not None and self._can_rewind(first) and (is_on_ranks or not self._has_whole_gradients(latest)):
+        # Other ranks are at other batches of it, and sharded gradients cannot be saved.
+        first, is_shared = points.accumulation, self._trainer.world_size > 1 or self._host.are_weights_sharded
+        if first is not None and self._can_rewind(first) and (is_shared or not self._has_whole_gradients(latest)):
             return first, []
         if not self._can_rewind(latest):
             raise Unsavable("the step had fetched too many batches, or started a loader over")

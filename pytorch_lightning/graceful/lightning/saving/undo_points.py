@@ -17,6 +17,7 @@ from ...base.log import note_swallowed, swallowing
 from ...base.torch_internals.collectives import collectives_begun
 from ...state.component import Place
 from ...state.data.passes import Pass, PassPosition
+from ...state.undo.copies import UndoLog
 from ...state.undo.module_tensors import GradientNote
 from ...state.undo.step_note import NoteTaker, ObjectsNote, StepNote
 from ..following.failure import HOOKS
@@ -134,8 +135,13 @@ class UndoPoints:
         self._stepped_from, self._is_before_hooks = None, False
         if self._does_step_fetch:
             self.before_step()
-        else:
+        elif self._notes is not None:
+            self._notes.before_fetch()
             self.latest = UndoPoint("batch", self._collectives())
+
+    def count_last_fetch(self, log: UndoLog) -> None:
+        if self._notes is not None:
+            self._notes.count_last_fetch(log)
 
     def after_fetch(self, fetcher: object) -> None:
         if self._notes is not None and self._notes.is_training_fetcher(fetcher):

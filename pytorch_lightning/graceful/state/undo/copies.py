@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from ...base.torch_internals.tensors import from_bytes, has_plain_memory, versions_of
+from ...base.torch_internals.tensors import from_bytes, has_plain_memory, has_storage, versions_of
 from .. import generators
 from ..values import SCALARS
 
@@ -78,7 +78,8 @@ def put_back(copied: object, value: object, log: UndoLog) -> object:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return type(tensor) in _DENSE and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    is_strided = type(tensor) in _DENSE and tensor.layout == torch.strided
+    return is_strided and not (tensor.is_meta or tensor.is_nested) and has_storage(tensor)
 
 
 def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

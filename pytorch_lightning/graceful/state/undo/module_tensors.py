@@ -42,7 +42,7 @@ class _Buffer:
 class ModuleLayout:
     """Which tensors some modules have. It is worked out once, so that each note runs at the speed of ``map``."""
 
-    def __init__(self, modules: Mapping[str, Module]) -> None:
+    def __init__(self, modules: Mapping[str, Module], *, has_weights: bool) -> None:
         self.modules = [weakref.ref(module) for module in modules.values()]
         self._holders = [weakref.ref(module) for module in modules.values() if own_buffers(module)]
         self.buffers: list[_Buffer] = []
@@ -57,6 +57,8 @@ class ModuleLayout:
             for key, buffer in own_buffers(module).items():
                 if buffer is not None:
                     self._add(_Buffer(weakref.ref(module), key, f"{name}.{key}", buffer.shape), buffer)
+            if not has_weights:
+                continue
             usable = (each for each in own_parameters(module) if not torch.nn.parameter.is_lazy(each))
             weights.update({id(each): (name, each) for each in usable if not each.is_inference()})
         for is_trained in (True, False):  # a teacher that follows by an average is frozen, and changed through `.data`

@@ -42,6 +42,8 @@ class NoteScope:
     is_followed: Callable[[type], bool]
     internals: Callable[[object], Collection[str]]
     device: torch.device
+    has_weights: bool
+    """False for sharded ones, which come and go within a step."""
 
 
 @dataclass(eq=False)
@@ -174,7 +176,7 @@ class NoteTaker:
         for number, owner in enumerate(self._thorough.copies):
             if type_is(value := owner.get(), torch.nn.Module):
                 modules[f"{owner.name}#{number}" if owner.name in modules else owner.name] = value
-        self._layout = ModuleLayout(modules)
+        self._layout = ModuleLayout(modules, has_weights=self._scope.has_weights)
         note = self._layout.note()
         assert note is not None
         return StepNote(self._thorough, self._thorough, note, self._generators.note())

@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ..base.log import note_swallowed
+from ..base.torch_internals.tensors import has_storage
 from .changes import STORED_TYPES
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ def is_dense(value: object, kinds: tuple[type, ...] = (torch.Tensor,)) -> TypeGu
     """Whether it is an ordinary tensor: no shard or other subclass, and with its numbers in one block."""
     if type(value) not in kinds or not isinstance(value, torch.Tensor):
         return False
-    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+    is_special = value.is_quantized or value.is_nested or value.is_meta
+    return value.layout == torch.strided and not is_special and has_storage(value)
 
 
 def is_derived(value: object) -> bool:

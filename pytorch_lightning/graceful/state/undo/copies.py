@@ -18,9 +18,10 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from ...base.torch_internals.tensors import from_bytes, has_plain_memory, has_storage, versions_of
+from ...base.torch_internals.tensors import from_bytes, has_plain_memory, versions_of
 from .. import generators
 from ..values import SCALARS
+from ..values import is_dense as is_dense_of
 
 SMALL_BYTES = 256_000
 _NOTE_BYTES = 1_000_000
@@ -78,8 +79,7 @@ def put_back(copied: object, value: object, log: UndoLog) -> object:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    is_strided = type(tensor) in _DENSE and tensor.layout == torch.strided
-    return is_strided and not (tensor.is_meta or tensor.is_nested) and has_storage(tensor)
+    return is_dense_of(tensor, _DENSE)
 
 
 def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -72,7 +72,7 @@ class ModuleLayout:
         ]
 
     def _add(self, place: _Buffer, buffer: torch.Tensor) -> None:
-        is_plain = is_dense(buffer) and not buffer.requires_grad and not buffer.is_quantized
+        is_plain = is_dense(buffer) and not buffer.requires_grad
         if is_plain and buffer.nbytes <= min(SMALL_BYTES, self._bytes_left):
             self._bytes_left -= buffer.nbytes
             self.groups[buffer.device, buffer.dtype].append(len(self.buffers))

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ...base.log import note_swallowed
-from ...base.torch_internals.objects import MODULE_INTERNALS
+from ...base.torch_internals.objects import MODULE_INTERNALS, is_set_before_forward
 from ...base.torch_internals.tensors import own_submodules
 from ..objects.ownership import is_users
 from ..objects.walk import assign, attributes_of, own_dictionary, type_is
@@ -230,7 +230,7 @@ class NoteTaker:
     def _new_owner(self, value: object, name: str, *, is_changing: bool) -> _Owner:
         kind, skipped = type(value), frozenset(self._scope.internals(value))
         if type_is(value, torch.nn.Module):
-            skipped |= MODULE_INTERNALS
+            skipped |= MODULE_INTERNALS | {key for key in vars(value) if is_set_before_forward(value, key)}
         if not is_changing and is_users(kind) and not type_is(value, Dataset) and self._always_copied < _ALWAYS_COPIED:
             self._always_copied += 1
             is_changing = True

@@ -20,6 +20,7 @@ from .signatures import NUMBERS, Observed, Signer, copied, is_array, length_of
 from .walk import MAX_PARTS, MISSING, Layer, Role, name_of
 
 _SMALL_BYTES = 256
+_FEW_ITEMS = 16
 
 
 class InitialValue(NamedTuple):
@@ -29,6 +30,8 @@ class InitialValue(NamedTuple):
     length: int = -1
     outlines: tuple[Outline, ...] = ()
     """A second one is from before the sanity check, which a resume skips."""
+    records: int | None = None
+    """For a list of records that is past the budget: which objects it holds. What is inside them is not read again."""
 
 
 _ABSENT = InitialValue()
@@ -56,7 +59,7 @@ class Baseline:
         # What is only compared, or is saved anyway, gets what is left of the budget.
         for seen in sorted(scan.attributes.values(), key=lambda each: each.slot.role in (Role.HELPER, Role.ELSEWHERE)):
             is_followed = seen.slot.role in (Role.OWN, Role.LIBRARY)
-            if signer.is_spent and is_followed and (length_of(seen.value) > 16 or is_array(seen.value)):
+            if signer.is_spent and is_followed and (length_of(seen.value) > _FEW_ITEMS or is_array(seen.value)):
                 baseline.sampled.append(seen.slot.path)
             baseline.values[seen.slot.path] = _initial_value(seen, signer)
         for path, change in scan.states.items():
@@ -98,6 +101,8 @@ class Baseline:
         initial = self.at(path)
         if initial.signature is MISSING or initial.length not in (-1, length_of(value)):
             return True
+        if initial.records is not None and initial.records == _records_in(value):
+            return False
         detail = initial.signature.detail if isinstance(initial.signature, Digest) else Detail.DATA_SAMPLE
         if detail.is_sample and initial.addresses.get((), (id(seen.slot.value),))[0] != id(seen.slot.value):
             return is_array(value) or signer.sign(value, detail) != initial.signature
@@ -193,7 +198,14 @@ def _initial_value(seen: Observed, signer: Signer) -> InitialValue:
     outline: Outline = {(): leaf_of(value, signature)} if is_one_leaf else outline_of(value, detail, signer)
     is_on_device = isinstance(value, torch.Tensor) and not value.is_cpu
     small_value = MISSING if slot.is_data and is_on_device else _if_small(value)
-    return InitialValue(signature, places, small_value, length_of(value), (outline,))
+    records = _records_in(value) if detail.is_sample else None
+    return InitialValue(signature, places, small_value, length_of(value), (outline,), records)
+
+
+def _records_in(value: object) -> int | None:
+    if type(value) is list and len(value) > _FEW_ITEMS and type(value[0]) in (dict, tuple):
+        return hash(tuple(map(id, value[:: len(value) // MAX_PARTS + 1])))
+    return None
 
 
 def _if_small(value: object) -> object:

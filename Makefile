@@ -111,6 +111,7 @@ bench: .venv/installed ## The figures of docs/benchmarks.md
 	$(BIN)/python benchmarks/autosaves.py 0.256
 	$(BIN)/python benchmarks/autosaves.py 1
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/crashes.py
 	$(BIN)/python benchmarks/stops.py build/stops.png
 

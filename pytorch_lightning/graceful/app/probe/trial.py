@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from ...base.log import debug
 from ...base.settings import configure
 from ...lightning.internals.namespace import Namespace
 from ..layers import apply_layers
@@ -115,7 +116,8 @@ def main() -> int:
             return EXACT if _resumes_exactly(scratch) else NOT_EXACT
         except OSError:
             raise  # the machine's fault, and no verdict
-        except Exception:
+        except Exception as error:
+            debug("The trial has failed.", error)
             traceback.print_exc()
             return NOT_EXACT
 

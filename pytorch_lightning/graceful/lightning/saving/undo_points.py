@@ -95,7 +95,7 @@ class UndoPoints:
             self._notes, self._steps_by_itself = LoopNotes(self._host), self._host.steps_by_itself
             self._does_step_fetch = self._host.does_step_fetch
             self._look_at_receivers()
-            self.latest = self._full_point("epoch", batches=1)
+            self.latest = self._full_point("epoch", self._batches_for("on_train_epoch_start"))
 
     def _begin(self) -> None:
         self._taker = NoteTaker(note_scope(self._host, self._data.all_loaders))
@@ -104,6 +104,12 @@ class UndoPoints:
         if self._is_on_ranks and self._trainer.strategy.root_device.type == "cuda":
             self._last_step = torch.cuda.Event()
             self._run.peers.before_release(self._check_device)
+
+    def _batches_for(self, hook: str) -> int | None:
+        """A rare hook gets a thorough note, unless only Lightning's own bookkeeping receives it."""
+        host = self._host
+        receivers = (each for each in host.receivers_of(hook) if host.implements(each, hook))
+        return None if all(host.changes_only_itself(each, hook) for each in receivers) else 1
 
     def _look_at_receivers(self) -> None:
         self._callbacks = list(callbacks_in(self._trainer))
@@ -118,6 +124,8 @@ class UndoPoints:
 
     def rely_on_bookmark(self, place: Place) -> None:
         self.latest, self.accumulation = UndoPoint(place, self._collectives()), None
+        if place == "validation" and self._taker is not None:
+            self._taker.expect_changes()
 
     def drop(self) -> None:
         self.latest = self.accumulation = None
@@ -125,7 +133,7 @@ class UndoPoints:
     def end_training(self) -> None:
         """Its hooks may replace the weights, as averaging does."""
         if (point := self.latest) is not None and point.place == "epoch end":
-            self.latest = self._guarded(lambda: replace(point, step=self._step_note(batches=1)))
+            self.latest = self._guarded(lambda: replace(point, step=self._step_note(self._batches_for("on_train_end"))))
         else:
             self.drop()
 
@@ -279,10 +287,8 @@ class UndoPoints:
         if row is not None or (is_last and place != "epoch end"):
             callbacks = None if row is None else self._taker.take_of(row)
             return UndoPoint(place, self._collectives(), self._notes.take(), number, callbacks=callbacks)
-        batches = {"epoch end": self._host.loops.batches_begun, "validation end": self._host.validation_batch}.get(
-            place
-        )
-        point = self._full_point(place, batches)
+        batches = {"epoch end": self._host.loops.batches_begun, "validation end": self._host.validation_batch}
+        point = self._full_point(place, None if is_last else batches.get(place))
         point.finished = number
         return point
 

@@ -132,6 +132,7 @@ class NoteTaker:
         self._earlier_owners: dict[int, _Owner] = {}
         self._changing: list[_Owner] = []
         self._waiting: deque[_Owner] = deque()
+        self._internals: dict[type, frozenset[str]] = {}
         self._parent = ""
         self._thorough = ObjectsNote({})
         self._layout: ModuleLayout | None = None
@@ -154,8 +155,12 @@ class NoteTaker:
     def take_thoroughly(self, batches: int) -> StepNote:
         """For a hook that comes once in so many ``batches``. It may change anything, so the next is thorough too."""
         note = self._take_all(_TENSORS_FOR_A_STEP + 2 * batches)
-        self._thorough_due_at = 0.0
+        self.expect_changes()
         return note
+
+    def expect_changes(self) -> None:
+        """Makes the next note a thorough one."""
+        self._thorough_due_at = 0.0
 
     def take_of(self, values: Iterable[object]) -> ObjectsNote:
         """Only of these, which need not be among the roots."""
@@ -228,9 +233,14 @@ class NoteTaker:
         self._waiting.append(owner)
 
     def _new_owner(self, value: object, name: str, *, is_changing: bool) -> _Owner:
-        kind, skipped = type(value), frozenset(self._scope.internals(value))
-        if type_is(value, torch.nn.Module):
-            skipped |= MODULE_INTERNALS | {key for key in vars(value) if is_set_before_forward(value, key)}
+        kind, is_module = type(value), type_is(value, torch.nn.Module)
+        if (skipped := self._internals.get(kind)) is None:
+            skipped = frozenset(self._scope.internals(value)) | (MODULE_INTERNALS if is_module else frozenset())
+            self._internals[kind] = skipped
+        if is_module and (
+            derived := [key for key in vars(value).keys() - skipped if is_set_before_forward(value, key)]
+        ):
+            skipped = skipped.union(derived)
         if not is_changing and is_users(kind) and not type_is(value, Dataset) and self._always_copied < _ALWAYS_COPIED:
             self._always_copied += 1
             is_changing = True

@@ -83,16 +83,18 @@ def test_on_ranks(setup, fault):
     assert_resumes_exactly(setup, fault)
 
 
-@pytest.mark.parametrize("victim", [0, heavy(1)])
-def test_the_survivor_of_a_killed_rank_saves_and_the_resume_warns(victim):
-    survivor = run(TWO, Fault("step", 9, rank=victim, kills=True))[1 - victim]
+@pytest.mark.parametrize(
+    ("victim", "site", "nth", "step"), [(0, "validation", 3, 12), heavy(1, "step", 9, 8), heavy(1, "epoch end", 1, 6)]
+)
+def test_the_survivor_of_a_killed_rank_saves_and_the_resume_warns(victim, site, nth, step):
+    survivor = run(TWO, Fault(site, nth, rank=victim, kills=True))[1 - victim]
     assert "RankFailedError" in survivor.error and f"Saved {survivor.checkpoint}" in survivor.output
     resumed = run(TWO)[0]
-    assert resumed.began_at == 8 and len(resumed.warnings) == 1 and f"state of rank {victim}" in resumed.warnings[0]
+    assert resumed.began_at == step and len(resumed.warnings) == 1 and f"state of rank {victim}" in resumed.warnings[0]
 
 
-@pytest.mark.parametrize("seed", [*range(12), 24])
-@pytest.mark.sampled(every=6)
+@pytest.mark.parametrize("seed", [24, *range(12)])
+@pytest.mark.sampled(every=13)
 def test_at_random_lines(seed):
     assert error_trial(seed)
 

@@ -13,11 +13,13 @@ from typing import cast
 import torch
 
 from ...base.log import swallowing
+from ...state.changes import Kind
 from ...state.comparison import ScriptComparison
 from ...state.data import adapting
 from ...state.snapshot import Snapshot
 from ...storage.header import Header
 from ..following import failure
+from ..following.attributes import AttributesState
 from ..following.components import LoopsState
 from ..following.data import DataState
 from ..following.follower import Follower
@@ -27,6 +29,8 @@ from ..run import Run
 from .data_fitting import DataFitting
 from .owed_hooks import OwedHooks, silenced
 from .reconciling import Reconciliation, announce_reseeded
+
+_GENERATOR_KINDS = (Kind.GENERATOR, Kind.STAMP)
 
 
 class Resume:
@@ -124,14 +128,19 @@ class Resume:
         self._world_size_before = before
         if before != self._trainer.world_size:
             self.notes.append(f"the world size was {before} and is now {self._trainer.world_size}")
-        if self._saved_ranks != self._trainer.world_size:
+        # A survivor's file may go on with the epoch's end, whose hooks would fail without totals and step outputs.
+        is_survivors = self._failure is not None and self._saved_ranks == 1
+        if self._saved_ranks != self._trainer.world_size and not is_survivors:
             # All ranks must have the same logged values, or they would wait for each other's totals.
             self._snapshot.parts.pop("logged values", None)
         if not self._is_borrowed:
             return
         for name, part in self._parts.all.items():
-            if part.is_of_one_rank:
+            if part.is_of_one_rank and not (is_survivors and name in ("logged values", "attributes")):
                 self._snapshot.parts.pop(name, None)
+        if (attributes := cast("AttributesState | None", self._snapshot.parts.get("attributes"))) is not None:
+            changes = attributes["changes"].items()
+            attributes["changes"] = {path: each for path, each in changes if each.kind not in _GENERATOR_KINDS}
         for stage in (self._data["train"], self._data["validation"]):
             stage["loaders"] = list(map(adapting.borrowed, stage["loaders"]))
             stage["build"] = stage["build"] and {"epoch": stage["build"]["epoch"], "changes": {}}

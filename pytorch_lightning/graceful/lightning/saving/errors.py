@@ -129,7 +129,7 @@ class ErrorSaver:
         with swallowing("agree with the other ranks on who saves"):
             handover.offer(offer, None if share is None else private_state.to_bytes(share))
             election = handover.elect(min(_OFFER_SECONDS, self._run.settings.rank_timeout))
-        debug(f"After the error, the ranks have decided on {election}.")
+        debug(f"After the error, this rank has made {offer}, and the ranks have decided on {election}.")
         return election
 
     def _write_for_all(

@@ -98,9 +98,11 @@ def test_a_resume_is_exact_or_warns_and_runs_every_step(root, name, workers, end
     after, warned = read_diary("batch")[len(before) :], read_diary("warning")
     lost = 0 if signum == signal.SIGTERM else place[1] + 1 if autosave == "off" else 1
     batches = before[: len(before) - lost] + after
-    assert [batch[:2] for batch in batches] == [batch[:2] for batch in expected]
-    if name in UNSEEDED:  # a replay cannot give the same batches, and a new epoch needs none
-        assert bool(warned) == (end not in ("stop-at-epoch-end", "kill"))
+    if name in UNSEEDED:  # it cannot be told from a queue, so the epoch gets a whole pass more; a new epoch needs none
+        is_inside_epoch = end not in ("stop-at-epoch-end", "kill")
+        more = [(place[0], 12 + number) for number in range(place[1] + 1 - lost)] if is_inside_epoch else []
+        assert [batch[:2] for batch in batches] == sorted([batch[:2] for batch in expected] + more)
+        assert bool(warned) == is_inside_epoch
     else:
         assert not warned, "; ".join(text for (text,) in warned)
         assert batches == expected

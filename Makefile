@@ -106,6 +106,7 @@ lint: .venv/installed ## ruff, mypy and the layers
 bench: .venv/installed ## The figures of docs/benchmarks.md
 	$(PIP) -r requirements/bench.txt
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/notes.py
 	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/large_model.py
 	$(BIN)/python benchmarks/autosaves.py 0.256
@@ -124,6 +125,8 @@ rank-stops: .venv/installed ## Random stops of ranks
 soak: .venv/installed ## Random stops, errors and kills
 	$(BIN)/python benchmarks/soak.py resume 1000
 	$(BIN)/python benchmarks/soak.py crashes 400
+	$(BIN)/python benchmarks/soak.py errors 1000
+	$(BIN)/python benchmarks/soak.py lost-ranks 100
 
 .PHONY: configurations
 configurations: .venv/installed ## Random Trainer options

@@ -88,6 +88,8 @@ class Edits:
             return []
         # A script that restores the value by itself starts it as it was saved.
         saved = outline_of(_value_of(change), _detail_of(new[0]), Signer(0))
+        if any(not list(differing_leaves(each, [saved])) for each in new):  # perhaps only before the sanity check
+            return []
         edited = []
         for keys in differing_leaves(new[0], [*old, saved]):
             before, now = old[0].get(keys), new[0].get(keys)

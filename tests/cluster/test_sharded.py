@@ -151,9 +151,9 @@ def test_large_gradients_are_not_gathered_under_ddp(stop):
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("strategy", ["fsdp2", "tensor parallel", "fsdp1"])
+@pytest.mark.parametrize("strategy", ["fsdp2", "tensor parallel", "fsdp1", "deepspeed 1", "deepspeed 3"])
 def test_an_error_is_saved_only_if_all_ranks_have_it(strategy):
-    hook = "on_train_batch_end" if strategy == "fsdp1" else "on_before_backward"
+    hook = "on_train_batch_end" if strategy.startswith(("fsdp1", "deepspeed")) else "on_before_backward"
     plan = Plan(strategy, (hook, 8, raiser(ValueError())))
     assert not any(life.saved for life in live(plan, "alone")) and not list(Path().glob("alone/*"))
     failed = live(replace(plan, victims="01"))

@@ -236,16 +236,19 @@ class Host:
     @property
     def are_weights_sharded(self) -> bool:
         """Or the optimizer's state, so that no rank can make a checkpoint by itself."""
-        known = self.pl.strategies
-        is_sharding = isinstance(self.trainer.strategy, known.FSDPStrategy | known.ModelParallelStrategy)
+        known, kind = self.pl.strategies, type(self.trainer.strategy)
+        # A strategy that writes its own kind of checkpoint could not load the plain one that a survivor writes.
+        is_sharding = (
+            issubclass(kind, known.ParallelStrategy) and kind.save_checkpoint is not known.Strategy.save_checkpoint
+        )
         return is_sharding or any(hasattr(each, "consolidate_state_dict") for each in self.trainer.optimizers)
 
     @property
     def has_open_sharded_pass(self) -> bool:
-        """The first FSDP gives no state in the middle of a forward or backward pass."""
-        batches = self.loops.batch_trackers.current
+        """The first FSDP gives no state in the middle of a forward or backward pass, and DeepSpeed keeps its own."""
+        batches, known = self.loops.batch_trackers.current, self.pl.strategies
         is_open = batches.started > batches.processed or self.trainer.validating
-        return is_open and isinstance(self.trainer.strategy, self.pl.strategies.FSDPStrategy)
+        return is_open and isinstance(self.trainer.strategy, known.FSDPStrategy | known.DeepSpeedStrategy)
 
     @property
     def requeue_signal(self) -> int | None:

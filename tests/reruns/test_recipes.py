@@ -53,7 +53,10 @@ def test_hydra(arguments, signum, began):
     Path("configs/train.yaml").write_text(blocks("Hydra", "yaml")[0] + places)
     _, whole = run("src/train.py", *arguments, LIFE="stock", PL_GRACEFUL="0")
     run("src/train.py", *arguments, end=[0.2, 6, signum], LIFE="first", PL_GRACEFUL_AUTO_RESUME="1")
-    assert run("src/train.py", *arguments, LIFE="second", PL_GRACEFUL_AUTO_RESUME="1") == [began, {rate: whole[rate] for rate in began}]
+    assert run("src/train.py", *arguments, LIFE="second", PL_GRACEFUL_AUTO_RESUME="1") == [
+        began,
+        {rate: whole[rate] for rate in began},
+    ]
     job = "1/" if arguments[0].startswith("-") else ""
     assert sorted(os.listdir(f"out/first/{job}checkpoints")) == sorted(os.listdir(f"out/stock/{job}checkpoints"))
     assert not os.path.exists(f"out/second/{job}checkpoints") and os.listdir(f"out/first/{job}csv") == ["version_0"]

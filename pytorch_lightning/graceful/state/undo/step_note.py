@@ -5,6 +5,7 @@ only the objects that are known to change. A thorough note copies all of them, a
 the others turns out to have changed, nobody knows whether that was before or after the note, and it is named as lost.
 """
 
+import inspect
 import time
 import weakref
 from collections import deque
@@ -246,5 +247,8 @@ class NoteTaker:
             is_changing = True
         # A namespace, or an object with slots, cannot be referred to weakly. It is held until the next thorough note.
         get = weakref.ref(value) if kind.__weakrefoffset__ else lambda: value
-        has_only_a_dict = attributes_of(value) is own_dictionary(value)
+        # `vars` is quicker, but would call a `__getattribute__` of the user's.
+        has_only_a_dict = attributes_of(value) is own_dictionary(value) and not inspect.isfunction(
+            kind.__getattribute__
+        )
         return _Owner(get, name, skipped, is_changing, vars if has_only_a_dict else attributes_of)

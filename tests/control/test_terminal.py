@@ -107,6 +107,7 @@ def test_sigterm_exits_143():
     assert job.wait() == 143 and saved() and "Traceback" not in job.output
 
 
+@pytest.mark.heavy
 def test_a_notebook_is_interrupted_in_validation_and_trains_again():
     from jupyter_client.manager import start_new_kernel
 

@@ -9,7 +9,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loops import _TrainingEpochLoop
 
 from support.jobs import free_port, wait_for
-from support.marks import heavy
+from support.marks import heavy, heavy_among
 from support.ranks import NEW_INTERPRETERS, assert_stopped_together, finish, run, start, torchrun
 from support.training import Model, loader, make_trainer
 
@@ -18,7 +18,7 @@ STEP_3 = ["on_before_backward", 3]
 
 
 PRELOADED = ["preloaded", "preloaded ddp"]
-# One stop and one failure go through every launcher. For the rest, `make test-heavy` has the slow ones.
+# A stop or a failure goes through every launcher. For the rest, `make test-heavy` has the slow ones.
 ALL = [*PRELOADED, *NEW_INTERPRETERS]
 LAUNCHERS = [*PRELOADED, *heavy(*NEW_INTERPRETERS)]
 
@@ -38,7 +38,7 @@ def assert_resumes_exactly(launcher, stopped, checkpoint, **plan):
         assert resumed.ranks[rank]["weights"] == seen["weights"]
 
 
-@pytest.mark.parametrize("launcher", ALL)
+@pytest.mark.parametrize("launcher", heavy_among(ALL, "ddp_spawn", "torchrun"))
 def test_sigterm_to_one_rank_stops_all_and_resumes_exactly(launcher):
     stopped = run(launcher, workers=1, faults=[[1, *STEP_3, "self SIGTERM"]])
     checkpoint = assert_stopped_together(stopped, TERMINATED)
@@ -128,7 +128,7 @@ def assert_failed_together(ended, failing, reason, status=1):
         assert ended.ranks[rank]["on_train_end"] == 1
 
 
-@pytest.mark.parametrize("launcher", ALL)
+@pytest.mark.parametrize("launcher", heavy_among(ALL, "ddp"))
 def test_one_rank_raises_and_hooks_use_collectives(launcher):
     failing = ALL.index(launcher) % 2
     ended = run(launcher, workers=1, on_exception_checkpoint=True, faults=[[failing, *STEP_3, "raise"]])

@@ -78,8 +78,8 @@ def fit_with_fault(directory, rank, nth, ranks, **options):
     ("setting", "ranks", "trials"),
     [
         ("last", 1, 8),
-        ("auto_resume", 1, 12),
-        ("auto_resume", 2, 4),
+        ("auto_resume", 1, 8),
+        ("auto_resume", 2, 2),
         *(pytest.param(setting, 1, None, marks=pytest.mark.heavy) for setting in SETTINGS),
         pytest.param("auto_resume", 2, None, marks=pytest.mark.heavy),
     ],

@@ -126,6 +126,8 @@ def assert_agree(got, expected):
     # As in stock, a kill between a save and the removal of the file that it replaces leaves both.
     spare = set() if faults.isdisjoint({"kill soon", *FILE_FAULTS}) else got.files.keys() - expected.files.keys()
     files = {name: file for name, file in got.files.items() if not (name in spare and name.startswith("epoch="))}
+    if may_repeat:  # the rows that were logged between the checkpoint and the crash are kept
+        files = {name: file for name, file in files.items() if not name.startswith(".metrics.csv.superseded-")}
     assert files == expected.files, f"the files are\n  {got.files}\nand should be\n  {expected.files}"
     assert got.best == expected.best, f"the best model is {got.best!r}, and should be {expected.best!r}"
 
@@ -134,7 +136,7 @@ class IncompleteFile(AssertionError):
     """After a crash, the furthest file was an ordinary one that lacks something, and the resume said so."""
 
 
-_LACKS = {"saved within an accumulation": "an accumulation", "the other ranks' state": "a rank's death in a save"}
+_LACKS = {"saved within an accumulation": "an accumulation", "generators and other state of": "a rank's death"}
 
 
 def assert_exact(case, faults, expected):

@@ -136,7 +136,11 @@ class IncompleteFile(AssertionError):
     """After a crash, the furthest file was an ordinary one that lacks something, and the resume said so."""
 
 
-_LACKS = {"saved within an accumulation": "an accumulation", "generators and other state of": "a rank's death"}
+_LACKS = {
+    "saved within an accumulation": "an accumulation",
+    "the other ranks' state": "a rank's death in a save",
+    "generators and other state of": "a rank's death",
+}
 
 
 def assert_exact(case, faults, expected):

@@ -192,7 +192,7 @@ class Imports:
 @pytest.mark.heavy
 def test_a_spawned_worker_does_not_import_lightning():
     sys.modules["__main__"].__spec__ = None
-    del sys.modules["__main__"].__file__  # as in a notebook, there is no script for the worker to import
+    vars(sys.modules["__main__"]).pop("__file__", None)  # as in a notebook, the worker has no script to import
     data = DataLoader(torch.ones(4, 4), 2, num_workers=1, multiprocessing_context="spawn", collate_fn=Imports())
     seen = []
     model = Model()

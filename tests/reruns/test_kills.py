@@ -1,5 +1,6 @@
 """A run is killed at each place in turn, and the same command has to end as if it never was."""
 
+import os
 from dataclasses import replace
 from itertools import product
 
@@ -31,6 +32,8 @@ KINDS = ("kill", "error", "kill at file", "kill in write")
 )
 def test_killed_in_every_hook_and_at_every_change_to_a_file(name, kind, every):
     case = CASES[name]
+    if case.ranks > 1:  # a survivor's file would be further than the autosave, and warn; `tests/errors` has those
+        os.environ["PL_GRACEFUL_CHECKPOINT"] = "0"
     stock, whole = undisturbed(case, is_stock=True), undisturbed(case)
     places, rank = (whole.hooks, case.ranks - 1) if kind in ("kill", "error") else (whole.changes, 0)
     resumed_from = set()

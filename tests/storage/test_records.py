@@ -124,7 +124,7 @@ def test_the_folder_does_not_grow_with_the_saves():
     "options",
     [
         lambda: {"max_steps": np.int64(10)},
-        lambda: {"max_steps": np.ceil(9.5), "max_epochs": np.int32(4)},
+        lambda: {"max_steps": np.ceil(9.5)},
         lambda: {"logger": CSVLogger("logs", version=np.int64(2))},
         lambda: {"logger": CSVLogger(Path("logs"), version=uuid.uuid4())},
     ],

@@ -235,7 +235,9 @@ class Data(Component):
             build = saved[stage]["build"]
             is_reloaded = bool(self._run.host.epochs_between_reloads)
             had_state = is_reloaded and build is not None and any(path[0] for path in build["changes"])
-            if had_state or (build is None and stage == "validation"):
+            # Building has collectives, and a rank without a state of its own has no changes.
+            is_stale = any(self._run.host.all_gather(had_state)) if is_reloaded else False
+            if is_stale or (build is None and stage == "validation"):
                 self.loaders.drop(stage)
             is_wanted = stage == "train" or self._trainer.enable_validation
             if build is not None and is_wanted and not self.loaders.are_built(stage):

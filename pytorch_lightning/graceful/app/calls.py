@@ -34,12 +34,12 @@ def entering(lightning: Namespace, apply_layers: ApplyLayers, stock: Method) -> 
         try:
             settings = current_settings() if is_enabled() else None
             if settings is not None:
-                refuse_unmet(settings, _layers_off_for(host, apply_layers(lightning)))
+                refuse_unmet(settings, off := _layers_off_for(host, apply_layers(lightning)))
         except SettingError:
             host.set_status("initializing")
             host.clear_stage()
             raise
-        if settings is None or TEARDOWN in _layers_off_for(host, apply_layers(lightning)):
+        if settings is None or TEARDOWN in off:
             with as_current(None):
                 return stock(trainer, trainer_fn, *args, **kwargs)
         call = _Call(trainer, trainer_fn, lightning, apply_layers, settings)

@@ -57,6 +57,7 @@ def test_at_each_place(site, nth):
         heavy(Setup(data="stream"), "step", 9),
         heavy(Setup(data="stateful"), "step", 9),
         heavy(Setup(data="two"), "sample", 22),
+        (Setup(options={"max_steps": 5}), "epoch end", 1),  # an epoch that is cut short steps no plateau scheduler
         heavy(Setup(model=Manual), "backward", 4),
         heavy(Setup(model=Fetching), "step", 4),
         heavy(Setup(saves={"save_on_exception": True, "save_last": True}), "step", 9),
@@ -93,8 +94,8 @@ def test_the_survivor_of_a_killed_rank_saves_and_the_resume_warns(victim, site, 
     assert resumed.began_at == step and len(resumed.warnings) == 1 and f"state of rank {victim}" in resumed.warnings[0]
 
 
-@pytest.mark.parametrize("seed", [24, *range(12)])
-@pytest.mark.sampled(every=13)
+@pytest.mark.parametrize("seed", [24, *range(12), 510])
+@pytest.mark.sampled(every=20)
 def test_at_random_lines(seed):
     assert error_trial(seed)
 

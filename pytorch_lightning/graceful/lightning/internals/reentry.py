@@ -19,6 +19,7 @@ class Reentry:
     def __init__(self, host: Host) -> None:
         self._host, self._trainer, self._loops = host, host.trainer, host.loops
         self._was_restarting = False
+        self._was_last_batch: bool | None = None
 
     def take_over(self) -> None:
         """From Lightning's own restart logic."""
@@ -35,7 +36,13 @@ class Reentry:
             epochs.processed -= 1
 
     def skip_to_epoch_end(self) -> None:
-        self._loops.epoch_loop.batch_progress.is_last_batch = True
+        batches = self._loops.epoch_loop.batch_progress
+        self._was_last_batch, batches.is_last_batch = batches.is_last_batch, True
+
+    def arrive_at_epoch_end(self) -> None:
+        """Lightning steps no plateau scheduler for an epoch that ended before its last batch."""
+        if self._was_last_batch is not None:
+            self._loops.epoch_loop.batch_progress.is_last_batch, self._was_last_batch = self._was_last_batch, None
 
     @contextmanager
     def as_in_stock(self, has_epoch_ended: bool) -> Iterator[None]:

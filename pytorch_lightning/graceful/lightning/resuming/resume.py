@@ -251,6 +251,7 @@ class Resume:
     def ending_epoch(self) -> Iterator[None]:
         is_first, self._is_in_first_epoch = self._is_in_first_epoch, False
         has_no_batch_left = self.place not in ("epoch", "loaders") and self._data["position"] is None
+        self._reentry.arrive_at_epoch_end()
         with ExitStack() as undo:
             if is_first and self.place == "epoch end":
                 undo.enter_context(

@@ -56,6 +56,20 @@ test-sharded: build/cluster/installed ## FSDP, tensor parallel and DeepSpeed
 test-slurm: build/cluster/installed ## A one-node SLURM; needs root
 	$(WITH) WATCHDOG_SECONDS=600 tests/cluster/with-slurm $(BIN)/python -m pytest -q -m slurm tests/cluster
 
+.PHONY: test-windows
+WINDOWS := build/windows/python
+WINDOWS_PIP := $(PIP) --no-compile --upgrade --target $(WINDOWS)/Lib/site-packages \
+	--platform win_amd64 --python-version 3.11 --only-binary=:all:
+$(WINDOWS)/installed: requirements/windows.txt | .venv/installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(WINDOWS) --platform win-64 --channel conda-forge python=3.11
+	$(WINDOWS_PIP) -r $<
+	$(WINDOWS_PIP) --no-deps torch==2.9.1 pytorch-lightning==2.6.6 torchmetrics
+	touch $@
+
+test-windows: $(WINDOWS)/installed ## Windows' Python and torch under Wine; needs root and micromamba
+	$(WINDOWS_PIP) --no-deps .
+	WATCHDOG_SECONDS=900 tests/windows/with-wine build/windows $(BIN)/python -m pytest -q -m windows tests/windows $(TESTS)
+
 # litdata brings a torchvision that it does not need here, and that fails to import beside a CPU build of torch.
 .PHONY: test-ecosystem
 test-ecosystem: ## Real data and model libraries

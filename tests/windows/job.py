@@ -1,12 +1,15 @@
-"""A script as a user of Windows writes it. Its argument says what happens in step 5."""
+"""A script as a user of Windows writes it. Its arguments say what else happens."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+
+readers = []
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -18,7 +21,8 @@ class Noisy(torch.utils.data.Dataset):
 
 
 def wait_for_the_test():
-    Path("waiting").touch()
+    Path(f"{os.getpid()}").write_text(f"{os.getpid()}")
+    os.replace(f"{os.getpid()}", "waiting")
     while not os.path.exists("go on"):
         time.sleep(0.01)
 
@@ -30,6 +34,8 @@ class Model(pl.LightningModule):
 
     def training_step(self, batch):
         loss = self.net(batch).square().mean()
+        if self.global_step == 5 and "break" in sys.argv:
+            os.kill(0, signal.CTRL_BREAK_EVENT)  # to all that share this console, which is the job's own
         if self.global_step == 5 and "wait" in sys.argv:
             wait_for_the_test()
         if self.global_step == 5 and "fail" in sys.argv:
@@ -39,6 +45,11 @@ class Model(pl.LightningModule):
     def on_train_start(self):
         Path("began").write_text(str(self.global_step))
 
+    def on_train_epoch_end(self):
+        if "read" in sys.argv:
+            self.trainer.save_checkpoint("export/model.ckpt")
+            readers.append(open("export/model.ckpt", "rb"))  # noqa: SIM115
+
     def on_train_end(self):
         with open("ended", "a") as file:
             print(self.global_step, [value.tolist() for value in self.parameters()], file=file)
@@ -47,8 +58,12 @@ class Model(pl.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
+if __name__ != "__main__" and "slow import" in sys.argv:
+    wait_for_the_test()
+
 if __name__ == "__main__":
     pl.seed_everything(0)
-    data = torch.utils.data.DataLoader(Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True)
+    workers = {"num_workers": 2, "persistent_workers": True} if "workers" in sys.argv else {}
+    data = torch.utils.data.DataLoader(Noisy(), 4, shuffle=True, **workers)
     trainer = pl.Trainer(max_epochs=2, accelerator="cpu", callbacks=pl.callbacks.ModelCheckpoint("saved"))
     trainer.fit(Model(), data, ckpt_path="last")

@@ -1,5 +1,6 @@
 """A script as a user of Windows writes it. Its arguments say what else happens."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -27,6 +28,12 @@ def wait_for_the_test():
         time.sleep(0.01)
 
 
+def press_ctrl_break():
+    """Wine 8's console has no such key. Windows delivers it by starting this thread in each process."""
+    kernel = ctypes.windll.kernel32
+    kernel.CreateThread(None, 0, kernel.CtrlRoutine, signal.CTRL_BREAK_EVENT, 0, None)
+
+
 class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -35,7 +42,7 @@ class Model(pl.LightningModule):
     def training_step(self, batch):
         loss = self.net(batch).square().mean()
         if self.global_step == 5 and "break" in sys.argv:
-            os.kill(0, signal.CTRL_BREAK_EVENT)  # to all that share this console, which is the job's own
+            press_ctrl_break()
         if self.global_step == 5 and "wait" in sys.argv:
             wait_for_the_test()
         if self.global_step == 5 and "fail" in sys.argv:

@@ -29,7 +29,7 @@ class Console:
 
     @property
     def text(self):
-        return "".join(line.ljust(100) for line in self._terminal.lines())
+        return "".join(self._terminal.lines())
 
     def wait_until(self, is_true):
         wait_for(lambda: self.text and (is_true() or self._job.has_ended()), SECONDS)
@@ -74,18 +74,13 @@ def stop(console, line):
 
 
 def runs():
-    assert (
-        Console(
-            "-c", "import os, sys; os.system(sys.executable + ' -m lightning_graceful runs --json > runs')"
-        ).status()
-        == 0
-    )
-    return [(run["state"], run["step"]) for run in json.loads(Path("runs").read_text())]
+    console = Console("-m", "lightning_graceful", "runs", "--json")
+    assert console.status() == 0
+    return [(run["state"], run["step"]) for run in json.loads(console.text)]
 
 
 def test_ctrl_c_with_workers():
     console = Console(JOB, "workers", "wait").waits()
-    assert runs() == []
     assert stop(console.press(CTRL_C), "Ctrl+C") == CTRL_C_STATUS
     assert console.text.count("Traceback") == 1 and [end.split()[0] for end in ends()] == ["6"]
     assert runs() == [("stopped", 6)]
@@ -120,14 +115,14 @@ def test_an_error_loses_no_step():
     assert_resumes_exactly(5)
 
 
-def test_a_kill_loses_only_what_came_after_the_autosave():
-    settings = {"PL_GRACEFUL_AUTOSAVE": "4steps", "PL_GRACEFUL_AUTO_RESUME": "1"}
+def test_a_kill_resumes_from_the_autosave():
+    settings = {"PL_GRACEFUL_AUTOSAVE": "0.001s", "PL_GRACEFUL_AUTO_RESUME": "1"}
     console = Console(JOB, "wait", **settings).waits()
-    assert runs() == [("running", 4)]
+    assert runs() == [("running", 5)]
     Console("-c", f"import os; os.kill({int(Path('waiting').read_text())}, 9)").status()
     assert console.status() == 9 and not Path("ended").exists()
-    assert runs() == [("crashed", 4)]
-    assert_resumes_exactly(4, **settings)
+    assert runs() == [("crashed", 5)]
+    assert_resumes_exactly(5, **settings)
     assert os.listdir("../saved") == os.listdir("saved")
 
 

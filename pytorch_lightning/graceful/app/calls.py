@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from ..base.console import warn
 from ..base.log import note_swallowed
+from ..base.process import STOP_SIGNALS
 from ..base.settings import SettingError, Settings, current_settings, is_enabled
 from ..control.call import perform_call
 from ..control.deadlines import Watchdog
 from ..control.ranks.group import Group
 from ..control.ranks.news import News
 from ..control.run import as_current
-from ..control.signals import STOP_SIGNALS
 from ..lightning.internals.host import Host
 from ..lightning.internals.namespace import Namespace
 from ..lightning.run import Run

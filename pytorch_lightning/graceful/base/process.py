@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import NoReturn
 
 CAN_BLOCK = hasattr(signal, "pthread_sigmask")
+STOP_SIGNALS = tuple(int(each) for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"))
+_KEY_NAMES = {"SIGINT": "Ctrl+C", "SIGBREAK": "Ctrl+Break"}
+KEYS = {int(each): _KEY_NAMES[each.name] for each in signal.Signals if each.name in _KEY_NAMES}
 
 
 def is_main_thread() -> bool:

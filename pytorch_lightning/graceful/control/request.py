@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 
 from ..base.errors import StalledError
+from ..base.process import KEYS, STOP_SIGNALS
 from ..base.report import Forced
 from ..base.stacks import place_of
 
@@ -76,13 +77,13 @@ class StopRequest:
 
     def receive(self, signum: int) -> None:
         """Take a signal that was sent to this process."""
-        is_ctrl_c = signum == signal.SIGINT or (self.presses > 0 and signum == self._repeat_signal)
-        is_press = is_ctrl_c and self._clock() - self._pressed_at >= REPEAT_SECONDS
+        is_key = signum in KEYS or (self.presses > 0 and signum == self._repeat_signal)
+        is_press = is_key and self._clock() - self._pressed_at >= REPEAT_SECONDS
         self.hear(signum, self.presses + is_press)
 
     def hear(self, signum: int, presses: int = 0) -> bool:
         """Take word of a signal from a worker, a launcher or a rank. Returns whether it was news."""
-        presses = max(presses, int(signum == signal.SIGINT))
+        presses = max(presses, int(signum in KEYS))
         if self.signal is not None and presses <= self.presses:
             return False
         if self.signal is None:
@@ -92,7 +93,7 @@ class StopRequest:
         if presses > 1:
             self.force(Forced("Ctrl+C", place_of(self.thread)))
         else:
-            self.notices.append(self._plan("Ctrl+C" if presses else signal.Signals(signum).name))
+            self.notices.append(self._plan(KEYS.get(signum, "Ctrl+C") if presses else signal.Signals(signum).name))
         self._on_news()
         return True
 
@@ -161,8 +162,8 @@ class StopRequest:
         elif self.signal == signal.SIGINT or (forced is not None and forced.by == "Ctrl+C"):
             error = KeyboardInterrupt()
         else:
-            is_hangup = self.signal == getattr(signal, "SIGHUP", -1)
-            error = exit_with(self._sigterm_exception, 128 + (signal.SIGHUP if is_hangup else signal.SIGTERM))
+            signum = self.signal if self.signal is not None and self.signal in STOP_SIGNALS else signal.SIGTERM
+            error = exit_with(self._sigterm_exception, 128 + signum)
         if self._cause is not None and not self.is_ending:
             error.__cause__ = self._cause
         return error

@@ -19,7 +19,6 @@ from ..base.log import debug, located, swallowing
 from ..base.process import CAN_BLOCK, blocked, die_by, is_main_thread
 from .request import StopRequest
 
-STOP_SIGNALS = tuple(int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 _WAKE = b"\0"
 # Interrupts the main thread without meaning a stop. A process that has no handler for it ignores it.
 _INTERRUPTION = int(getattr(signal, "SIGURG", 0))
@@ -170,7 +169,8 @@ class Listener:
         """Move what has arrived into the ``StopRequest``."""
         with self._reading:
             arrived = _pending(self._own)
-            if arrived and self._previous_wakeup_fd != -1:
+            # On Windows that number is a socket's, and may be some file's too.
+            if arrived and self._previous_wakeup_fd != -1 and os.name == "posix":
                 with suppress(OSError):
                     os.write(self._previous_wakeup_fd, arrived)
             for signum in arrived:

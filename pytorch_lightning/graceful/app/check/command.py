@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 
+from ...base.process import STOP_SIGNALS
 from ...base.settings import SettingError, current_settings, is_enabled
 from .journal import Journal
 from .life import BatchRecord, Ending, Life
@@ -20,7 +21,6 @@ USAGE = """usage: python -m lightning_graceful check SCRIPT [ARGUMENTS]
 Tries whether the script's first fit resumes exactly, on a few steps and in a scratch directory.
 Status 0: it does. 1: it does not, or it does not repeat itself even unstopped. 2: it could not be tried."""
 _LINES_SHOWN = 30
-_STOP_SIGNALS = [signum for signum in signal.Signals if signum.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class NotExact(Exception):
@@ -32,7 +32,7 @@ def main(words: list[str]) -> int:
         print(USAGE)
         return 0
     # The script has a session of its own, so only this process's cleanup can end it.
-    for signum in _STOP_SIGNALS:
+    for signum in STOP_SIGNALS:
         signal.signal(signum, signal.default_int_handler)
     try:
         arguments = python_arguments(words[1:] if words[:1] == ["--"] else words)
@@ -85,7 +85,7 @@ def _live_and_restore(arguments: list[str], life: Life, title: str) -> int:
 def _uninterrupted() -> Iterator[None]:
     """Puts a signal off until the end. Blocking it would not do, since another thread could take it."""
     received: list[int] = []
-    before = {signum: signal.signal(signum, lambda number, _: received.append(number)) for signum in _STOP_SIGNALS}
+    before = {signum: signal.signal(signum, lambda number, _: received.append(number)) for signum in STOP_SIGNALS}
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
-from ...base.process import CAN_BLOCK, blocked, is_main_thread, unblock
+from ...base.process import CAN_BLOCK, KEYS, blocked, is_main_thread, unblock
 from ...base.torch_internals import processes
 from ...base.torch_internals.workers import die_with_parent, wrap_worker_init
 from ..guardian import SHOW_STACKS
@@ -24,10 +24,10 @@ from ..signals import Handler
 
 def start_with_signals_blocked(process: BaseProcess, start: Callable[[], None], signals: Collection[int]) -> None:
     """The child has to unblock them. One that was sent in the meantime is delivered then."""
-    if processes.start_method_of(process) != "forkserver":
+    if CAN_BLOCK and processes.start_method_of(process) != "forkserver":
         with blocked(signals):
             return start()
-    # A fork server that starts now would hand our mask on to unrelated children.
+    # A fork server that starts now would hand our mask on to unrelated children, and Windows has no mask.
     with processes.pickled_with_name(process, _BlockingName(process.name, signals)):
         return start()
 
@@ -48,15 +48,22 @@ class _BlockingName:
     signals: Collection[int]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return operator.getitem, ((self.name, _Blocking(self.signals)), 0)
+        if CAN_BLOCK:
+            calls = [_Call(signal.pthread_sigmask, (signal.SIG_BLOCK, list(self.signals)))]
+        else:  # for good, since Windows' console tells the main process too
+            calls = [_Call(signal.signal, (signum, signal.SIG_IGN)) for signum in KEYS if signum in self.signals]
+        return operator.getitem, ((self.name, *calls), 0)
 
 
 @dataclass
-class _Blocking:
-    signals: Collection[int]
+class _Call:
+    """Is made where it is unpickled."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return signal.pthread_sigmask, (signal.SIG_BLOCK, list(self.signals))
+        return self.function, self.arguments
 
 
 def protect(process: BaseProcess, relay: socket.socket, signals: Collection[int], stacks: socket.socket | None) -> None:

@@ -32,6 +32,7 @@ _WEDGED_SECONDS = 0.25
 # A lost connection to a dying worker can be noticed before its death is.
 _DEATH_LAG_SECONDS = 0.2
 _DIED_STARTING = 1
+_WINDOWS_CTRL_C = 0xC000013A
 
 
 class WorkerSupervisor:
@@ -126,6 +127,8 @@ class WorkerSupervisor:
                 self._slice_began, self._awaited = time.monotonic(), reference
             try:
                 result = torch_workers.wait_for_batch(pool, min(_SLICE_SECONDS, timeout - waited))
+            except InterruptedError:  # Windows ends a wait so after a Ctrl+C that has raised nothing
+                result = False, None
             except Exception as error:
                 self._stop_if_signalled(error)
                 raise
@@ -204,7 +207,7 @@ class WorkerSupervisor:
         if isinstance(error, OSError | EOFError):
             connection.wait([process.sentinel for process in self._processes()], _DEATH_LAG_SECONDS)
         is_ours = threading.get_ident() == self._request.thread and error is not self._request.raised
-        if is_ours and self._blame_signal(error, {0, _DIED_STARTING, FORK_SERVER_GONE}):
+        if is_ours and self._blame_signal(error, {0, _DIED_STARTING, _WINDOWS_CTRL_C, FORK_SERVER_GONE}):
             self._while_waiting(math.inf, True)
 
     def _blame_signal(self, error: Exception, innocent_codes: set[int]) -> bool:

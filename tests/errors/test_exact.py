@@ -60,6 +60,8 @@ def test_at_each_place(site, nth):
         (Setup(options={"max_steps": 5}), "epoch end", 1),  # an epoch that is cut short steps no plateau scheduler
         heavy(Setup(model=Manual), "backward", 4),
         heavy(Setup(model=Fetching), "step", 4),
+        (Setup(Fetching, "stream"), "validation", 5),  # after a step that has raised StopIteration
+        heavy(Setup(Fetching, "stream", options={"val_check_interval": 4, "check_val_every_n_epoch": None}), "step", 8),
         heavy(Setup(saves={"save_on_exception": True, "save_last": True}), "step", 9),
     ],
 )
@@ -94,7 +96,7 @@ def test_the_survivor_of_a_killed_rank_saves_and_the_resume_warns(victim, site, 
     assert resumed.began_at == step and len(resumed.warnings) == 1 and f"state of rank {victim}" in resumed.warnings[0]
 
 
-@pytest.mark.parametrize("seed", [24, *range(12), 510])
+@pytest.mark.parametrize("seed", [24, *range(12), 510, 689, 835])
 @pytest.mark.sampled(every=20)
 def test_at_random_lines(seed):
     assert error_trial(seed)

@@ -22,9 +22,11 @@ def _train_batch(original: Method) -> Method:
     """Every training step pays for this one and the next, so they do without ``during_run``."""
 
     def advance(loop: object, data_fetcher: object) -> None:
-        if (run := current_run()) is not None:
+        if (run := current_run()) is None:
+            original(loop, data_fetcher)
+        else:
             run.safe_points.before_batch()
-        original(loop, data_fetcher)
+            run.host.call_step(original, loop, data_fetcher)
 
     return advance
 
@@ -47,7 +49,7 @@ def _run_evaluation(run: Run, original: Method, loop: object) -> object:
 
 
 def _evaluate_batch(run: Run, original: Method, /, loop: object, *args: object, **kwargs: object) -> None:
-    original(loop, *args, **kwargs)
+    run.host.call_step(original, loop, *args, **kwargs)
     if not is_at_last_batch(loop):  # an evaluation that is complete is worth its end
         run.safe_points.in_evaluation(Point.EVALUATED_BATCH)
 

@@ -108,6 +108,15 @@ class Host:
     def current_hook(self) -> str | None:
         return self.trainer.lightning_module._current_fx_name
 
+    def call_step(self, step: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+        """A step can end its loop with ``StopIteration``. Lightning then names it as the current hook for good."""
+        outer_hook = self.current_hook
+        try:
+            step(*args, **kwargs)
+        except StopIteration:
+            self.trainer.lightning_module._current_fx_name = outer_hook
+            raise
+
     def call_hook(self, hook: str, *args: object) -> None:
         """On the callbacks, and then on the module."""
         self.pl.trainer.call._call_callback_hooks(self.trainer, hook, *args)

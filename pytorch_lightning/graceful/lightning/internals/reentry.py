@@ -28,8 +28,11 @@ class Reentry:
 
     def take_back_begun_batch(self, is_within_epoch: bool) -> None:
         self._loops.epoch_loop.batch_progress.is_last_batch &= not is_within_epoch
-        for batches in self._loops.batch_trackers:
-            batches.ready = batches.started = batches.processed
+        current, total = self._loops.batch_trackers
+        # The totals also count each step that has ended an earlier epoch with StopIteration.
+        total.ready -= current.ready - current.processed
+        total.started -= current.started - current.processed
+        current.ready = current.started = current.processed
 
     def take_back_epoch_end(self) -> None:
         for epochs in self._loops.epoch_trackers:

@@ -4,17 +4,15 @@ import errno
 import os
 import re
 import shutil
-import socket
 import sys
 import time
 import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from ..base.log import swallowing
+from .liveness import this_kernel
 from .mounts import UNSUPPORTED
 
 if sys.platform != "win32":
@@ -27,14 +25,12 @@ STAGED_NAME = re.compile(r"\.([0-9a-f]{8}-)?[0-9a-f]{32}\.partial")
 
 def staged_name() -> str:
     """A new name with nothing of the target's, which Lightning's searches for ``last*`` would match."""
-    return f".{_kernel()}-{uuid.uuid4().hex}.partial"
+    return f"{_prefix()}{uuid.uuid4().hex}.partial"
 
 
-@cache
-def _kernel() -> str:
-    """An id of the running kernel. Some network file systems keep locks within one kernel."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return f"{zlib.crc32(boot.read_bytes() if os.access(boot, os.R_OK) else socket.gethostname().encode()):08x}"
+def _prefix() -> str:
+    """Some network file systems keep locks within one kernel, so the name tells which one writes."""
+    return f".{this_kernel()[:8]}-"
 
 
 @contextmanager
@@ -76,7 +72,7 @@ def _is_abandoned(staged: Path) -> bool:
     files = [path.stat() for path in (staged.rglob("*") if staged.is_dir() else [staged])]
     is_old = time.time() - max(file.st_mtime for file in [staged.stat(), *files]) > ABANDONED_SECONDS
     # An empty one may be about to be locked.
-    if not is_old and not (staged.name.startswith(f".{_kernel()}-") and any(file.st_size for file in files)):
+    if not is_old and not (staged.name.startswith(_prefix()) and any(file.st_size for file in files)):
         return False
     if sys.platform == "win32":
         return is_old

@@ -7,12 +7,16 @@ import os
 import pickle
 import resource
 import signal
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import pytorch_lightning as pl
+import torch
 import yaml
 from lightning_graceful import last_report
 from pytorch_lightning.loggers import CSVLogger
@@ -31,6 +35,25 @@ def test_a_module_with_an_update_count_is_no_metric():
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(model, loader(), loader())
     assert {step.outcome for step in last_report(trainer).steps} == {"done"}
+
+
+@pytest.mark.parametrize("clock", ["monotonic", "perf_counter"])
+def test_a_test_that_scripts_a_clock_gets_all_of_its_readings(clock):
+    readers, real = set(), getattr(time, clock)
+
+    def read():
+        readers.add(sys._getframe(1).f_globals["__name__"].partition(".")[0])
+        return real()
+
+    with mock.patch.object(time, clock, read):
+        make_trainer(enable_checkpointing=True).fit(Model(), loader(num_workers=1), loader())
+    assert "lightning_graceful" not in readers
+
+
+def test_a_wrapper_of_torch_save_sees_only_checkpoints():
+    with mock.patch("torch.save", wraps=torch.save) as save:
+        make_trainer(pl.callbacks.ModelCheckpoint("saved", save_top_k=-1)).fit(Model(), loader())
+    assert save.call_count == len(os.listdir("saved")) > 0
 
 
 def test_an_error_in_working_out_the_next_shutdown_step_skips_no_hook():

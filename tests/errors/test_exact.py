@@ -1,6 +1,8 @@
 """After an error, the same script goes on from the last finished step, as if nothing had happened."""
 
 import pytest
+import pytorch_lightning as pl
+from packaging.version import Version
 
 from support.random_errors import Fault, Fetching, Manual, Setup, differences, error_trial, lost_rank_trial, run
 
@@ -67,6 +69,12 @@ def test_at_each_place(site, nth):
 )
 def test_with_other_loops_and_data(setup, site, nth):
     assert_resumes_exactly(setup, Fault(site, nth))
+
+
+@pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="validation by the clock is new in 2.6")
+@pytest.mark.parametrize(("site", "nth"), [("validation", 8), heavy("step", 9), heavy("validation end", 3)])
+def test_with_validation_by_the_clock(site, nth):
+    assert_resumes_exactly(Setup(options={"val_check_interval": {"microseconds": 1}}), Fault(site, nth))
 
 
 @pytest.mark.parametrize(

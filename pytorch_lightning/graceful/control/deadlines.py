@@ -3,10 +3,10 @@
 import math
 import os
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from ..base.clock import monotonic
 from ..base.console import announce, is_notebook_kernel, last_words
 from ..base.log import swallowing
 from ..base.process import die_by
@@ -36,7 +36,7 @@ class Watchdog:
         self._stop_limit = run.settings.stop_timeout or math.inf
         self._stall_limit = run.settings.stall_timeout or math.inf
         self._guardian: Guardian | None = None
-        self._ticked_at = time.monotonic()
+        self._ticked_at = monotonic()
         self._waited = self._idle = self._asked = 0.0
         self._seen = (0, 0)
         self._has_started = self._has_told = self._has_shown = self._has_given_up = False
@@ -54,7 +54,7 @@ class Watchdog:
             yield
 
     def tick(self) -> None:
-        request, now = self._request, time.monotonic()
+        request, now = self._request, monotonic()
         seconds, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK_SECONDS), now
         self._count(seconds)
         deadline, left = self._next_deadline()

@@ -9,12 +9,12 @@ deadline, gets the exception on the spot. This module keeps the state; it touche
 import math
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 
+from ..base.clock import monotonic
 from ..base.errors import StalledError
 from ..base.process import KEYS, STOP_SIGNALS
 from ..base.report import Forced
@@ -44,7 +44,7 @@ class StopRequest:
         self,
         sigterm_exception: type[SystemExit],
         will_save: Callable[[], bool] = bool,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self._sigterm_exception = sigterm_exception
         self._will_save = will_save

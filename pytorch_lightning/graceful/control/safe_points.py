@@ -1,10 +1,10 @@
 """The places at which a requested stop becomes an exception, and when it is put off to a later one."""
 
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, Protocol
 
+from ..base.clock import perf_counter
 from ..base.log import swallowing
 from ..base.report import NamedStep
 from .host import Host
@@ -42,7 +42,7 @@ class SafePoints:
 
     def __init__(self, host: Host, request: StopRequest) -> None:
         self._host, self._loops, self._request = host, host.loops, request
-        self._batch_began = time.perf_counter()
+        self._batch_began = perf_counter()
         self.peers: Peers = Alone(request)
         self.keeper: Keeper | None = None
         self.has_stopped = False
@@ -70,13 +70,13 @@ class SafePoints:
         return self._host.current_hook is None or self.is_tuning
 
     def before_epoch(self) -> None:
-        self._batch_began = time.perf_counter()
+        self._batch_began = perf_counter()
         if self.peers.is_stop_due(Point.TRAINING):
             self._stop_unless_put_off()
 
     def before_batch(self) -> None:
         """Every training step pays for this."""
-        now, before = time.perf_counter(), self._batch_began
+        now, before = perf_counter(), self._batch_began
         self._batch_began = now
         if not self._request.is_made and type(self.peers) is Alone:
             return

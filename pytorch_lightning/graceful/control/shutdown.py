@@ -2,11 +2,11 @@
 
 import logging
 import signal
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from ..base.clock import perf_counter
 from ..base.errors import StalledError
 from ..base.log import debug
 from ..base.report import NamedStep, Reason, Report, ShutdownStep, Worker, describe
@@ -63,12 +63,12 @@ class Shutdown:
             self._guard(*step)
 
     def _guard(self, name: str, step: Callable[[], object]) -> None:
-        began = time.perf_counter()
+        began = perf_counter()
         if self._attempt(name, step):
-            self._steps.append(ShutdownStep(name, "done", time.perf_counter() - began))
+            self._steps.append(ShutdownStep(name, "done", perf_counter() - began))
 
     def _attempt(self, name: str, action: Callable[[], object]) -> bool:
-        request, began = self._run.request, time.perf_counter()
+        request, began = self._run.request, perf_counter()
         self._run.note_progress()
         with chain_kept(self._error):
             try:
@@ -81,7 +81,7 @@ class Shutdown:
             except BaseException as failure:
                 debug(f"The shutdown step '{name}' has failed.", failure)
                 abandoned = failure is request.raised and failure is not self._error
-                seconds = time.perf_counter() - began
+                seconds = perf_counter() - began
                 self._steps.append(
                     ShutdownStep(name, "abandoned" if abandoned else "failed", seconds, describe(failure))
                 )

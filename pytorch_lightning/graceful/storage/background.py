@@ -3,10 +3,10 @@
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from functools import cache
 
+from ..base.clock import monotonic
 from ..base.log import swallowing
 from ..base.process import blocked
 
@@ -36,13 +36,13 @@ class BackgroundWork:
     def wait(self) -> None:
         if threading.current_thread() is self._thread:
             return
-        began = time.monotonic()
+        began = monotonic()
         # In short waits, since Windows lets no Ctrl+C through during one.
         while not self._is_over.wait(0.1):
             pass
         self._thread.join()
         _running.discard(self)
-        self.waited_seconds += time.monotonic() - began
+        self.waited_seconds += monotonic() - began
 
     def _run(self, work: Callable[[], object]) -> None:
         try:

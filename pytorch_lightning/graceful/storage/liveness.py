@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from ..base.clock import monotonic
 from ..base.log import swallowing
 from .header import digest
 
@@ -77,8 +78,8 @@ def is_alive(path: Path, kernel: str, *, may_wait: bool) -> bool:
 
 
 def _is_beating(path: Path) -> bool:
-    first, deadline = _touched_at(path), time.monotonic() + 3 * BEAT_SECONDS
-    while time.time() - first < _SKEW_SECONDS and time.monotonic() < deadline:
+    first, deadline = _touched_at(path), monotonic() + 3 * BEAT_SECONDS
+    while time.time() - first < _SKEW_SECONDS and monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 20)
         if _touched_at(path) != first:
             return True

@@ -109,7 +109,8 @@ def _prepare(lightning: ModuleType, trainer: Trainer) -> None:
     batches = max(TRAINING_BATCHES, 3 * trainer.accumulate_grad_batches)
     trainer.limit_train_batches = _at_most(trainer.limit_train_batches, batches)
     trainer.limit_val_batches = _at_most(trainer.limit_val_batches, EVALUATION_BATCHES)
-    if isinstance(trainer.val_check_interval, int) and trainer.val_check_interval > trainer.limit_train_batches:
+    interval = getattr(trainer, "val_check_interval", None)  # none for validation by the clock
+    if isinstance(interval, int) and interval > trainer.limit_train_batches:
         trainer.val_check_interval = 1.0
     trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
     Loops(trainer).drop_minimums()

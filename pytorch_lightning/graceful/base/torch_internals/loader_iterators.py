@@ -1,7 +1,6 @@
 """What an exact resume has to know of a DataLoader's iterator, torch's or torchdata's."""
 
 import queue
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,8 @@ from typing import cast
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration, _ResumeIteration
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from ..clock import monotonic
 
 LoaderIterator = _MultiProcessingDataLoaderIter
 Message = tuple[object, object]
@@ -183,10 +184,10 @@ class Inbox:
 
     def read_ahead(self, is_enough: Callable[[], bool], timeout: float) -> bool:
         """The iterator gets these messages later, as if they had stayed in the queue."""
-        deadline, iterator = time.monotonic() + timeout, self._iterator()
+        deadline, iterator = monotonic() + timeout, self._iterator()
         with suppress(queue.Empty, OSError, EOFError):
             while iterator is not None and not is_enough():
-                self._early.append(iterator._data_queue.get(timeout=max(0, deadline - time.monotonic())))
+                self._early.append(iterator._data_queue.get(timeout=max(0, deadline - monotonic())))
                 self._read(self._early[-1][0])
         return is_enough()
 

@@ -5,7 +5,6 @@ This takes the place of torch's own shutdown, which waits for the workers one by
 
 import os
 import signal
-import time
 from contextlib import suppress
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from ..clock import monotonic
 from ..report import Fate, Worker
 from .workers import Pool, pipe_of, processes_of
 
@@ -25,7 +25,7 @@ _REAP_SECONDS = 2.0  # the kernel needs milliseconds, but a large process on a b
 
 
 def stop_workers(iterators: list[Pool], timeout: float) -> list[Worker]:
-    deadline = time.monotonic() + timeout
+    deadline = monotonic() + timeout
     for iterator in iterators:
         iterator._shutdown = True
     processes = [process for iterator in iterators for process in processes_of(iterator)]
@@ -43,7 +43,7 @@ def stop_workers(iterators: list[Pool], timeout: float) -> list[Worker]:
             process.kill()
             fates[process] = "killed"
         fates.update({process: "killed" for process in processes if _kill_if_orphaned(process)})
-        _wait(processes, [], time.monotonic() + _REAP_SECONDS)
+        _wait(processes, [], monotonic() + _REAP_SECONDS)
         _close_queues(iterators)
         _remove_shared_memory(processes)
     return [Worker(process.pid or 0, fate) for process, fate in fates.items()]
@@ -66,7 +66,7 @@ def _stop_pin_thread(iterator: Pool, deadline: float) -> bool:
         return True
     iterator._pin_memory_thread_done_event.set()
     iterator._worker_result_queue.put((None, None))  # wakes it
-    thread.join(max(0, deadline - time.monotonic()))
+    thread.join(max(0, deadline - monotonic()))
     return not thread.is_alive()
 
 
@@ -83,16 +83,16 @@ def _ask_to_leave(iterator: Pool) -> None:
 
 def _wait(processes: list[BaseProcess], pipes: list[connection.Connection], deadline: float) -> None:
     """Wait for the processes to end, and empty the pipes so that none of them is blocked on writing."""
-    while (living := [process for process in processes if process.is_alive()]) and time.monotonic() < deadline:
+    while (living := [process for process in processes if process.is_alive()]) and monotonic() < deadline:
         # A worker's own children can hold its sentinel open, so the wait is sliced.
         watched = [process.sentinel for process in living] + (pipes if os.name == "posix" else [])
-        for ready in connection.wait(watched, min(0.02, deadline - time.monotonic())):
+        for ready in connection.wait(watched, min(0.02, deadline - monotonic())):
             if isinstance(ready, connection.Connection):
                 os.read(ready.fileno(), 1 << 20)  # raw bytes, since the last message may never be completed
 
 
 def _close_queues(iterators: list[Pool]) -> None:
-    deadline = time.monotonic() + _FEEDER_SECONDS
+    deadline = monotonic() + _FEEDER_SECONDS
     for iterator in iterators:
         iterator._worker_result_queue.cancel_join_thread()
         iterator._worker_result_queue.close()
@@ -109,7 +109,7 @@ def _close_index_queue(queue: "Queue[object]", deadline: float) -> None:
     # A duplicate, because the feeder closes the original as it ends.
     with open(os.dup(pipe_of(queue).fileno()), "rb", buffering=0) as pipe:
         queue.close()
-        while feeder.is_alive() and time.monotonic() < deadline:
+        while feeder.is_alive() and monotonic() < deadline:
             if connection.wait([pipe.fileno()], 0.001) and not pipe.read(1 << 20):
                 break
 

@@ -13,11 +13,11 @@ import json
 import math
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ...base.clock import monotonic
 from ...base.process import has_exited, pid_scope
 from ...base.report import Deadline
 from .channel import Channel, Notice
@@ -195,7 +195,7 @@ class Agreement:
             self._judge(first)
 
     def _seconds_since(self, event: str) -> float:
-        return time.monotonic() - self._first_seen.setdefault(event, time.monotonic())
+        return monotonic() - self._first_seen.setdefault(event, monotonic())
 
     def _is_judge_after(self, roll_call: str) -> bool:
         channel = self.channel
@@ -230,7 +230,7 @@ class Agreement:
         channel.publish(Notice.VERDICT, Failure(behind[0], reason, is_stop=True, deadline=deadline, absent=absent))
 
     def _beat(self) -> None:
-        now, channel = time.monotonic(), self.channel
+        now, channel = monotonic(), self.channel
         if now - self._beat_at < _BEAT_SECONDS:
             return
         self._beat_at = now

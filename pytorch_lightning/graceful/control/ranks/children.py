@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
+from ...base.clock import monotonic
 from ..guardian import show_stacks_and_kill
 
 
@@ -48,9 +49,9 @@ class Children:
             atexit.register(self.outlast, timeout)
 
     def outlast(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         try:
-            while len(self.dead()) < len(self._by_rank) and time.monotonic() < deadline:
+            while len(self.dead()) < len(self._by_rank) and monotonic() < deadline:
                 time.sleep(0.01)
         except KeyboardInterrupt:
             pass

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from ...base.clock import monotonic
 from ...base.console import last_words
 from ...base.errors import RankFailedError
 from ...base.log import debug, located, swallowing
@@ -117,11 +118,11 @@ class Coordinator:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """``rank_timeout`` begins anew when it is over."""
-        self._saving_until = time.monotonic() + SAVING_SECONDS
+        self._saving_until = monotonic() + SAVING_SECONDS
         try:
             yield
         finally:
-            self._saving_until = time.monotonic()
+            self._saving_until = monotonic()
 
     def before_release(self, action: Callable[[], None]) -> None:
         self._before_release.append(action)
@@ -133,11 +134,11 @@ class Coordinator:
 
     def leave(self) -> None:
         """Wait for the other ranks. Launchers kill the rest once one exits, and rank 0 takes the store with it."""
-        self._left_at = time.monotonic()
+        self._left_at = monotonic()
         presses = max(self._request.presses, 1)
         self.wake()
         give_up_at = self._left_at + self._timeout + 2 * _GOODBYE_SECONDS
-        while self._thread.is_alive() and time.monotonic() < give_up_at and self._request.presses <= presses:
+        while self._thread.is_alive() and monotonic() < give_up_at and self._request.presses <= presses:
             self._thread.join(_IDLE_POLL_SECONDS)
         if self._timer is not None:
             self._timer.cancel()
@@ -154,7 +155,7 @@ class Coordinator:
         return self._left_at != math.inf
 
     def _coordinate(self) -> None:
-        while not (self._is_leaving and (self.agreement is None or time.monotonic() - self._left_at > self._timeout)):
+        while not (self._is_leaving and (self.agreement is None or monotonic() - self._left_at > self._timeout)):
             try:
                 if self._news is not None and self._news.heard()[0]:
                     self._run.listener.hear(*self._news.heard())
@@ -179,10 +180,10 @@ class Coordinator:
 
     def _sleep(self) -> None:
         # Quick while something is going on, and slower the longer nothing does.
-        seconds = min(_IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS + (time.monotonic() - self._woken_at) / 10)
+        seconds = min(_IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS + (monotonic() - self._woken_at) / 10)
         with suppress(queue.Empty):
             self._wakeups.get(timeout=seconds)
-            self._woken_at = time.monotonic()
+            self._woken_at = monotonic()
 
     def _await_rendezvous(self) -> None:
         """The main thread may be in ``init_process_group``, which nothing interrupts. There is nothing to save yet."""
@@ -257,9 +258,9 @@ class Coordinator:
         """A rank whose reduction ended early, and without an error, would otherwise step on half a sum."""
         if (agreement := self.agreement) is None or agreement.verdict is None:
             return
-        channel, deadline = agreement.channel, time.monotonic() + _INFORMING_SECONDS
+        channel, deadline = agreement.channel, monotonic() + _INFORMING_SECONDS
         channel.vote("informed")
-        while channel.turnout("informed") < channel.world_size - len(agreement.absent) and time.monotonic() < deadline:
+        while channel.turnout("informed") < channel.world_size - len(agreement.absent) and monotonic() < deadline:
             time.sleep(_IDLE_POLL_SECONDS / 5)
 
     def _end_frozen(self, ranks: Collection[int]) -> None:
@@ -278,7 +279,7 @@ class Coordinator:
             release_collectives()
 
     def _pass_rank_timeout(self, verdict: Failure) -> None:
-        while not self._is_leaving and time.monotonic() < self._saving_until + self._timeout:
+        while not self._is_leaving and monotonic() < self._saving_until + self._timeout:
             time.sleep(_IDLE_POLL_SECONDS)
         if self._is_leaving and self._saving_until != -math.inf:
             return
@@ -303,8 +304,8 @@ class Coordinator:
     def _say_goodbye(self, agreement: Agreement) -> None:
         # A rank that finds the store gone takes that for a failure, so a finished run gives it all the time.
         patience = _GOODBYE_SECONDS + (0 if self._request.is_ending else self._timeout)
-        channel, deadline = agreement.channel, time.monotonic() + patience
+        channel, deadline = agreement.channel, monotonic() + patience
         channel.vote("gone")
         present = channel.world_size - len(agreement.absent)
-        while channel.rank == 0 and channel.turnout("gone") < present and time.monotonic() < deadline:
+        while channel.rank == 0 and channel.turnout("gone") < present and monotonic() < deadline:
             time.sleep(_BUSY_POLL_SECONDS)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from ...base.clock import monotonic
 from .channel import Channel
 from .mailbox import Mailbox
 
@@ -79,6 +80,6 @@ class Handover:
         self._mailbox.remove_own()
 
     def _wait(self, is_over: Callable[[], bool], patience: float) -> None:
-        deadline = time.monotonic() + patience
-        while not (is_over() or self._is_abandoned()) and time.monotonic() < deadline:
+        deadline = monotonic() + patience
+        while not (is_over() or self._is_abandoned()) and monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from functools import partial
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 
+from ...base.clock import monotonic
 from ...base.console import warn
 from ...base.process import CAN_BLOCK, describe_exit, is_main_thread
 from ...base.report import Worker
@@ -124,7 +124,7 @@ class WorkerSupervisor:
         assert pool is not None
         while True:
             if is_ours:
-                self._slice_began, self._awaited = time.monotonic(), reference
+                self._slice_began, self._awaited = monotonic(), reference
             try:
                 result = torch_workers.wait_for_batch(pool, min(_SLICE_SECONDS, timeout - waited))
             except InterruptedError:  # Windows ends a wait so after a Ctrl+C that has raised nothing
@@ -147,17 +147,17 @@ class WorkerSupervisor:
 
     def _unwedge(self) -> None:
         """A worker that gets stuck while it hands a batch over blocks the main thread where no timeout applies."""
-        is_late = time.monotonic() - self._slice_began > _WEDGED_SECONDS
+        is_late = monotonic() - self._slice_began > _WEDGED_SECONDS
         if is_late and self._request.is_made and not self._is_wedged:
             self._is_wedged = True
             signal.pthread_kill(self._request.thread, signal.SIGCHLD)  # ours to handle, and never a press
 
     def _join(self, reference: "weakref.ref[BaseProcess]", timeout: float | None = None) -> None:
         """torch's wait for a worker at the end of an epoch, which a stop cuts down to our deadline."""
-        process, deadline = reference(), time.monotonic() + (math.inf if timeout is None else timeout)
+        process, deadline = reference(), monotonic() + (math.inf if timeout is None else timeout)
         assert process is not None
         patience = self._settings.worker_waits.to_leave
-        while process.exitcode is None and time.monotonic() < deadline and self._request.waited < patience:
+        while process.exitcode is None and monotonic() < deadline and self._request.waited < patience:
             type(process).join(process, _SLICE_SECONDS)
         type(process).join(process, 0 if process.exitcode is not None else 0.01)
         if process.exitcode and process.exitcode != -getattr(signal, "SIGKILL", 0) and not self._request.is_made:

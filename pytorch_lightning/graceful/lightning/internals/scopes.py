@@ -52,7 +52,8 @@ def _hook_owners(trainer: "Trainer") -> list[object]:
 
 
 def model_roots(trainer: "Trainer", lightning: Namespace) -> dict[str, object]:
-    options = _Options(**{name: getattr(trainer, name) for name in _OPTIONS})
+    # A Trainer that validates by the clock has no `val_check_interval`.
+    options = _Options(**{name: getattr(trainer, name, None) for name in _OPTIONS})
     module, *others = _hook_owners(trainer)
     roots: dict[str, object] = {"model": module, "trainer": options}
     for each in (*others, *(each for each in trainer.optimizers if _is_users_optimizer(lightning, type(each)))):

@@ -39,7 +39,7 @@ class Planner:
     def for_fit(self, wish: Wish) -> ResumePlan:
         """Once the ranks can talk, and before any logger is used."""
         outcome: ResumePlan | Exception | None = None
-        if self._trainer.is_global_zero:
+        if self._trainer.global_rank == 0:
             try:
                 outcome = self._choose(wish)
             except (CannotResume, SettingError) as error:
@@ -119,8 +119,9 @@ class Planner:
 
     def _with_lightnings_choice(self, plan: ResumePlan, wish: Wish) -> ResumePlan:
         path = None
-        if wish.is_last and any(map(is_url, self._files.named_directories())):
-            path = self._mended(None)  # first, or Lightning would warn that there is none
+        with swallowing("look for a remote last checkpoint"):
+            if wish.is_last and any(map(is_url, self._files.named_directories())):
+                path = self._mended(None)  # first, or Lightning would warn that there is none
         if path is None and (found := wish.ask_lightning()) is not None:
             path = self._mended(str(found)) if wish.is_last else str(found)
         if path is None or any(is_same_place(path, other) for other in plan.forbidden):

@@ -1,8 +1,9 @@
 """When the next autosave is due."""
 
-import time
 from collections.abc import Callable
 from typing import Literal
+
+from ...base.clock import monotonic
 
 _SHORTEST_AUTOMATIC_INTERVAL = 60.0
 _SHARE_OF_THE_RUN = 0.01
@@ -16,7 +17,7 @@ class Schedule:
         self,
         interval: float | Literal["auto"],
         broadcast: Callable[[int], int] | None,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self._interval, self._broadcast, self._clock = interval, broadcast, clock
         self._saved_at = self._asked_at = clock()

@@ -15,12 +15,13 @@ from ...storage.records import StateDirectory
 
 def to_bytes(value: object) -> bytes:
     file = io.BytesIO()
-    torch.save(value, file)
+    # Experiment trackers and tests wrap `torch.save` to see checkpoints, and this is none.
+    torch.serialization.save(value, file)
     return file.getvalue()
 
 
 def from_bytes(content: bytes) -> object:
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    return torch.serialization.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 @dataclass(frozen=True)

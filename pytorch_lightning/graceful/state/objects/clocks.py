@@ -4,6 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
+from ...base.clock import monotonic
 from ..changes import Kind, Path
 
 _YEAR = 365 * 86400
@@ -16,7 +17,7 @@ class Moment(NamedTuple):
 
 
 def now() -> Moment:
-    return Moment(time.time(), time.monotonic())
+    return Moment(time.time(), monotonic())
 
 
 _IMPORTED = now()

@@ -6,7 +6,6 @@ the others turns out to have changed, nobody knows whether that was before or af
 """
 
 import inspect
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ from functools import partial
 import torch
 from torch.utils.data import Dataset
 
+from ...base.clock import perf_counter
 from ...base.log import note_swallowed
 from ...base.torch_internals.objects import MODULE_INTERNALS, is_set_before_forward
 from ...base.torch_internals.tensors import own_submodules
@@ -142,11 +142,11 @@ class NoteTaker:
 
     def take(self) -> StepNote:
         self._notes += 1
-        is_due = self._notes <= _FIRST_THOROUGH_NOTES or time.perf_counter() > self._thorough_due_at
+        is_due = self._notes <= _FIRST_THOROUGH_NOTES or perf_counter() > self._thorough_due_at
         if is_due or self._layout is None or (modules := self._layout.note()) is None:
-            began = time.perf_counter()
+            began = perf_counter()
             note = self._take_all(_TENSORS_FOR_A_STEP)
-            self._thorough_due_at = began + (time.perf_counter() - began) / _THOROUGH_SHARE
+            self._thorough_due_at = began + (perf_counter() - began) / _THOROUGH_SHARE
             return note
         self._copier.begin(_TENSORS_FOR_A_STEP)
         objects = self._copy(self._changing)

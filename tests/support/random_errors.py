@@ -253,7 +253,9 @@ def life(setup, fault, directory):
     pl.seed_everything(0, workers=True)
     model, averager, result = setup.model(), Averager(), Life()
     began = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _: steps.append(trainer.global_step))
-    stopping = EarlyStopping("val_loss", patience=100, strict=False)
+    # Lightning's own default fails for a Trainer that validates by the clock.
+    at_epoch_end = False if isinstance(setup.options.get("val_check_interval"), dict) else None
+    stopping = EarlyStopping("val_loss", patience=100, strict=False, check_on_train_epoch_end=at_epoch_end)
     callbacks = (averager, began, Tracer(), stopping, ModelCheckpoint("saved", **setup.saves))
     ranks = {"strategy": "ddp", "devices": setup.ranks} if setup.ranks > 1 else {}
     trainer, steps = make_trainer(*callbacks, logger=Log("."), log_every_n_steps=2, **ranks, **setup.options), []

@@ -29,7 +29,7 @@ class Wish:
 
     path: str | None = None
     is_last: bool = False
-    ask_lightning: Callable[[], object] = lambda: None
+    ask_lightning: Callable[[], str | None] = lambda: None
 
 
 class Planner:
@@ -123,7 +123,7 @@ class Planner:
             if wish.is_last and any(map(is_url, self._files.named_directories())):
                 path = self._mended(None)  # first, or Lightning would warn that there is none
         if path is None and (found := wish.ask_lightning()) is not None:
-            path = self._mended(str(found)) if wish.is_last else str(found)
+            path = self._mended(found) if wish.is_last else found
         if path is None or any(is_same_place(path, other) for other in plan.forbidden):
             return plan
         return replace(plan, kind=FitKind.BRANCH, path=path)

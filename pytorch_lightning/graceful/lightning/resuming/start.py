@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import cast
 
 from ...base.log import swallowing
 from ...storage.plan import FitKind, ResumePlan
@@ -48,7 +49,7 @@ class FitStart:
             named = ask_lightning()  # it knows "best", "hpc" and registries
             self._wish = Wish(path=str(named)) if isinstance(named, str | os.PathLike) else Wish()
             return named
-        self._wish = Wish(is_last=path == "last", ask_lightning=ask_lightning)
+        self._wish = Wish(is_last=path == "last", ask_lightning=cast("Callable[[], str | None]", ask_lightning))
         if self._trainer.state.fn == "fit":
             return None
         return self._planner.for_evaluation(self._wish) if path == "last" else ask_lightning()

@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := -m pytest -n 3 -q
 OLDEST := 2.4.0
 # Python:Lightning:torch
-MATRIX := 3.10:$(OLDEST):2.4.1 3.11:2.5.6:2.9.1 3.12:2.6.6:2.13.0 3.13:2.6.6:2.16.0
+MATRIX := 3.10:$(OLDEST):2.4.1 3.11:2.5.6:2.9.1 3.12:2.6.6:2.13.0 3.13:2.6.6:2.16.0 3.14:2.6.6:2.14.1
 # Without cached bytecode, each job that a test starts would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -10,7 +10,8 @@ from support.jobs import ROOT, free_port, python
 from support.reruns import assert_agree, inside, read_result, undisturbed
 
 CASE = Case(loaders=[("shuffled", 24)], trainer={"max_epochs": 3}, ranks=2, auto_resume=True, autosave=True)
-KILLS = [("kill", 12, 1), ("kill", 14, 0), ("kill", 20, 1)]
+# Before a batch or an epoch, where the survivor is no further than the autosave.
+KILLS = [("kill", 11, 1), ("kill", 18, 0), ("kill", 20, 1)]
 
 
 def start_agent(number, agents, port):

@@ -10,6 +10,7 @@ import pytest
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
+from support.jobs import JobFailed
 from support.scripts import fit, life, names
 
 SOURCE = os.path.dirname(lightning_graceful.__file__)
@@ -93,5 +94,10 @@ def test_an_error_in_each_of_our_file_operations(setting, ranks, trials):
         assert life(fit_with_fault, f"whole {rank}", rank, None, ranks, **options).result == stock
         places += [(rank, nth + 1) for nth in range(max(map(int, Path("operations").read_text().split()), default=0))]
     assert len(places) > 20
+    failures = []  # all of them, since a whole pass takes minutes
     for rank, nth in random.Random(0).sample(places, trials) if trials else places:
-        assert life(fit_with_fault, f"{rank} {nth}", rank, nth, ranks, **options).result == stock, (rank, nth)
+        try:
+            assert life(fit_with_fault, f"{rank} {nth}", rank, nth, ranks, **options).result == stock
+        except (AssertionError, JobFailed) as error:
+            failures.append(f"Operation {nth} of rank {rank}: {error}")
+    assert not failures, "\n".join(failures)

@@ -5,11 +5,12 @@ which makes Lightning carry the trained weights back, and leaves a note of how i
 """
 
 import pickle
+import shutil
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
@@ -20,7 +21,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from ..base.console import surviving_closed_output
 from ..base.errors import RankFailedError
-from ..base.log import debug, swallowing
+from ..base.log import debug, note_swallowed, swallowing
 from ..base.process import describe_exit
 from ..base.report import Report, describe, last_report, store_report
 from ..base.settings import Settings
@@ -69,13 +70,13 @@ class _RankMain:
     perform: Callable[..., object]
     trainer: "Trainer"
     news: News
-    directory: Path
+    directory: Path | None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         _blocked_in_children.set(())
         ending = _Ending(self.trainer.local_rank, None)
         try:
-            return self.perform(self.news, *args, **kwargs)
+            result = self.perform(self.news, *args, **kwargs)
         except BaseException as error:
             debug("The launcher will raise this rank's exception.", error)
             ending.rank, ending.traceback = self.trainer.global_rank, "".join(traceback.format_exception(error))
@@ -85,14 +86,37 @@ class _RankMain:
                 # Some exceptions pickle without complaint, and come back as something else.
                 if describe(pickle.loads(pickled := pickle.dumps(error))) == describe(error):
                     ending.pickled_error = pickled
+            if not self._leave_note(ending):  # torch would take a KeyboardInterrupt for success
+                raise RankFailedError(ending.rank, describe(error)) from error
             if not self.news.has_joined:  # only this process's death can tell the others
                 raise
             return None
-        finally:
-            ending.report = last_report(self.trainer)
-            staged = self.directory / f"{self.trainer.local_rank}.partial"
-            staged.write_bytes(pickle.dumps(ending))
-            staged.rename(staged.with_suffix(".ending"))
+        self.news.has_ended_well[self.trainer.local_rank] = True
+        self._leave_note(ending)
+        return result
+
+    def _leave_note(self, ending: _Ending) -> bool:
+        ending.report = last_report(self.trainer)
+        with swallowing("tell the launcher how this rank has ended", OSError):
+            if self.directory is not None:
+                staged = self.directory / f"{self.trainer.local_rank}.partial"
+                staged.write_bytes(pickle.dumps(ending))
+                staged.rename(staged.with_suffix(".ending"))
+                return True
+        return False
+
+
+@contextmanager
+def _directory_for_notes() -> Iterator[Path | None]:
+    directory = None
+    with swallowing("make a directory for the ranks' notes", OSError):
+        directory = Path(tempfile.mkdtemp())
+    try:
+        yield directory
+    finally:
+        with swallowing("remove the ranks' notes", OSError):
+            if directory is not None:
+                shutil.rmtree(directory)
 
 
 _blocked_in_children: ContextVar[Collection[int]] = ContextVar("lightning_graceful_launcher", default=())
@@ -127,14 +151,14 @@ class Launcher:
         """``perform(news, *args, **kwargs)`` is the call in each rank."""
         trainer, forget_fit = self._host.trainer, self._host.prepare_second_fit()
         policy = "raise" if current_run() else self._settings.on_interrupt
-        with interrupt_policy(policy), tempfile.TemporaryDirectory() as directory:
-            main, result = _RankMain(perform, trainer, self._news, Path(directory)), None
+        with interrupt_policy(policy), _directory_for_notes() as directory:
+            main, result = _RankMain(perform, trainer, self._news, directory), None
             crash: Exception | None = None
             try:
                 result = self._spawn(main, *args, **kwargs)
             except (ProcessExitedException, ProcessRaisedException) as error:
                 crash = error
-            endings = [pickle.loads(path.read_bytes()) for path in sorted(Path(directory).glob("*.ending"))]
+            endings = self._read_notes(directory) if directory else []
             report = endings[0].report if endings and endings[0].report else make_report(self._host, self._request)
             store_report(trainer, report)
             if (outcome := self._outcome(endings, crash)) is None:
@@ -143,6 +167,16 @@ class Launcher:
             self._mark_interrupted(report, outcome)
             raise outcome
         return None
+
+    def _read_notes(self, directory: Path) -> list[_Ending]:
+        try:
+            notes = sorted(path for path in directory.iterdir() if path.suffix == ".ending")
+            return [pickle.loads(path.read_bytes()) for path in notes]
+        except OSError as error:
+            if not all(self._news.has_ended_well):  # or a failure would pass for success
+                raise
+            note_swallowed(error, "read the ranks' reports")
+            return []
 
     def _spawn(self, main: _RankMain, /, *args: object, **kwargs: object) -> object:
         spawner, listener = self._host.spawner, self._listener

@@ -36,9 +36,9 @@ class Retention:
     def needed_states(self) -> list[int]:
         return [serial for serial in (*self._regular, self._finite, self._of_hook) if serial is not None]
 
-    def add_file(self, path: str, header: Header) -> list[str]:
+    def add_file(self, path: str, header: Header, furthest: str | None) -> list[str]:
         """Returns the files that this whole checkpoint replaces. Requeue files stay, as in stock."""
-        replaced = [each for each in self.own_files if each != path and self._is_replaced(each, header)]
+        replaced = [each for each in self.own_files if each not in (path, furthest) and self._is_replaced(each, header)]
         self.own_files = [each for each in self.own_files if each not in replaced]
         if not is_ordinary(header) and path not in self.own_files:
             self.own_files.append(path)

@@ -4,13 +4,21 @@ import ctypes
 import multiprocessing
 from collections.abc import Iterable
 
+from ...base.log import swallowing
+
+
+def _shared(length: int) -> "ctypes.Array[ctypes.c_int] | list[int]":
+    """Without shared memory no news gets across, and the ranks hear only the signals that are sent to them."""
+    with swallowing("share memory with the ranks", OSError):
+        return multiprocessing.RawArray(ctypes.c_int, length)
+    return [0] * length
+
 
 class News:
     """Signals go to the ranks, and word of frozen ranks to the launcher. ``has_joined`` is each rank's own."""
 
     def __init__(self, ranks: int) -> None:
-        self._request = multiprocessing.RawArray(ctypes.c_int, 2)
-        self.frozen = multiprocessing.RawArray(ctypes.c_bool, ranks)
+        self._request, self.frozen, self.has_ended_well = _shared(2), _shared(ranks), _shared(ranks)
         self.has_joined = False
 
     def tell(self, signum: int, presses: int) -> None:

@@ -31,6 +31,8 @@ class Incident(TypedDict):
 
 class FailureState(TypedDict):
     incident: Incident
+    rank: int
+    """Whose state this is. A survivor's file has only its own."""
     finished: int
     """How many receivers of the open hook had returned."""
     arguments: bytes | None
@@ -55,6 +57,7 @@ class Failure(Component):
         """For the snapshots that the body takes. ``notes`` are reasons why a resume will not be exact."""
         self._state = FailureState(
             incident=incident,
+            rank=int(self._trainer.global_rank),
             finished=finished,
             arguments=_stored(arguments, _BATCH_BYTES) if arguments is not None else None,
             steps_logged=steps_logged(self._host),

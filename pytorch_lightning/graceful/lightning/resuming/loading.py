@@ -58,6 +58,10 @@ class Loading:
             private = read_private_state(state, plan.header) if trainer.is_global_zero else None
             self._private = PrivateState.from_bytes(trainer.strategy.broadcast(private), plan.header)
         self.log_positions = self._private.log_positions if self._private else plan.header["logs"]
+        if plan.header["occasion"] == "error" and plan.record is not None:  # only rank 0 knows a service's run
+            known = {position["kind"] for position in self.log_positions}
+            earlier = (position for position in plan.record.header["logs"] if position["kind"] not in known)
+            self.log_positions = [*self.log_positions, *earlier]
         if plan.moves_back and plan.record is not None:
             self._files.move_to(plan.record.directories)
             relocate_logs(trainer, plan.record.log_roots)

@@ -60,7 +60,8 @@ class Resume:
             self._hooks.resume_after(hook, finished, has_batch=self._arguments is not None)
         self._saved = cast("LoopsState", snapshot.parts["loops"])
         self._data = cast("DataState", snapshot.parts["data"])
-        self._is_borrowed = run.trainer.global_rank >= saved_ranks
+        rank = run.trainer.global_rank
+        self._is_borrowed = rank >= saved_ranks if self._failure is None else rank != self._failure.get("rank", rank)
         self._saved_ranks = saved_ranks
         self._is_unfinished = self._is_in_first_epoch = True
         self._rewound: list[object] = []

@@ -13,6 +13,7 @@ from ...base.log import debug, note_swallowed, swallowing
 from ...base.report import describe
 from ...control.ranks.group import Group
 from ...control.ranks.handover import Election, Handover, Offer
+from ...state.component import SaveRequest
 from ...storage.records import StateDirectory
 from ..following.failure import Incident
 from ..resuming.introduction import is_pruning
@@ -146,14 +147,14 @@ class ErrorSaver:
                 handover.report(path)
 
     def _shares(
-        self, checkpoint: Checkpoint, state: TakenBack, election: Election, handover: Handover
+        self, checkpoint: Checkpoint, state: TakenBack, election: Election, handover: Handover, request: SaveRequest
     ) -> list[RankShare]:
         if not election.missing:
             with swallowing("read the other ranks' states"):
                 return [cast("RankShare", private_state.from_bytes(each)) for each in handover.states()]
         who = _ranks(election.missing) if election.missing else "the other ranks"
         state.notes.append(f"it lacks the random generators and other state of {who}, which the error had cut off")
-        return [self._writer.own_share(checkpoint, self._writer.request("", is_ending=True))]
+        return [self._writer.own_share(checkpoint, request)]
 
     # What it says
 

@@ -105,9 +105,10 @@ class RunJournal:
         """Once the file is whole, or its writer will remove files only after it is."""
         if (record := self._record) is None:
             return
-        replaced, self.is_latest_save_finite = self._retention.add_file(path, header), header["is_finite"]
         if header["occasion"] != "hook" and (self.furthest is None or progress(header) >= progress(record.header)):
             self.furthest, record = path, replace(record, header=header)
+        replaced = self._retention.add_file(path, header, self.furthest)
+        self.is_latest_save_finite = header["is_finite"]
         self._record = replace(record, step=header["step"], serial=header["serial"])
         with swallowing("update the run's record"):
             self._write()

@@ -64,11 +64,12 @@ class CheckpointWriter:
         return PreparedSave(checkpoint, path, together(partial(self.add_entry, checkpoint, occasion, request, shares)))
 
     def write_by_itself(
-        self, checkpoint: Checkpoint, occasion: Occasion, shares: Callable[[], list[RankShare]]
+        self, checkpoint: Checkpoint, occasion: Occasion, shares: Callable[[SaveRequest], list[RankShare]]
     ) -> PreparedSave:
         """On any one rank, without a collective."""
         path = self._own_name("interrupted")
-        header = self.add_entry(checkpoint, occasion, self.request(path, is_ending=True), shares())
+        request = self.request(path, is_ending=True)
+        header = self.add_entry(checkpoint, occasion, request, shares(request))
         self.files.write_by_itself(checkpoint, path)
         self.commit(save := PreparedSave(checkpoint, path, header))
         return save

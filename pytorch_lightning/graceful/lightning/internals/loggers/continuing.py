@@ -50,8 +50,8 @@ def version_directories(trainer: "Trainer") -> list[str]:
 
 def log_positions(trainer: "Trainer") -> list[LogPosition]:
     """How far each logger has come. Without a position, a continued run logs as a new one does."""
-    if not trainer.is_global_zero:
-        return []
+    if not trainer.is_global_zero:  # a survivor, whose file shows the version by where it lies
+        return [LogPosition(kind=log.kind) for log in _logs(trainer) if isinstance(log, FileLog)]
     positions: list[LogPosition] = []
     for log in filter(None, _logs(trainer)):
         with swallowing(f"note the position of the {type(log.logger).__name__}"):

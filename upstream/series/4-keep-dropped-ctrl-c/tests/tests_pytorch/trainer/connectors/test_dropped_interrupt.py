@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -88,7 +89,12 @@ def test_ctrl_c_while_the_old_worker_is_stopped(max_epochs, tmp_path):
             workers.append(Worker(**kwargs))
             return workers[-1]
 
-    options = {"multiprocessing_context": Context(), "worker_init_fn": lambda _: is_running.release()}
+    def start_worker(_):
+        is_running.release()
+        if len(workers) > 1:  # a batch from a worker that has since died fails with another error
+            threading.Event().wait(60)
+
+    options = {"multiprocessing_context": Context(), "worker_init_fn": start_worker}
     exception = _run(tmp_path, DataLoader(RandomDataset(32, 8), num_workers=1, **options), max_epochs=max_epochs)
     assert isinstance(exception, KeyboardInterrupt), "Ctrl+C was lost"
     assert len(workers) == max_epochs

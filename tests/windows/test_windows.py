@@ -118,8 +118,9 @@ def test_an_error_loses_no_step():
 def test_a_kill_resumes_from_the_autosave():
     settings = {"PL_GRACEFUL_AUTOSAVE": "0.001s", "PL_GRACEFUL_AUTO_RESUME": "1"}
     console = Console(JOB, "wait", **settings).waits()
+    pid = int(Path("waiting").read_text())
     assert runs() == [("running", 5)]
-    Console("-c", f"import os; os.kill({int(Path('waiting').read_text())}, 9)").status()
+    Console("-c", f"import os; os.kill({pid}, 9)").status()
     assert console.status() == 9 and not Path("ended").exists()
     assert runs() == [("crashed", 5)]
     assert_resumes_exactly(5, **settings)

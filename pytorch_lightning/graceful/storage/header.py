@@ -72,6 +72,7 @@ class Header(TypedDict):
     is_late: bool
     """It was saved after the stop checkpoint of a life that a limit has ended."""
     is_mid_step: bool
+    """Also for a survivor's file. Any other file of the same step is better to go on from."""
     is_finite: bool
     marks_ordinary_files: bool
     """Whether the run's ordinary checkpoints have a header too."""

@@ -111,7 +111,7 @@ class ErrorSaver:
                 return None
             if election.writer != self._host.rank:
                 return handover.await_report(election.writer, _WRITING_SECONDS)
-            return self._write_for_all(checkpoint, state, election, handover)
+            return self._write_for_all(checkpoint, election, handover)
 
     def _check_shards(self, state: TakenBack, group: Group) -> None:
         if not group.has_failed_alike:
@@ -133,12 +133,10 @@ class ErrorSaver:
         debug(f"After the error, this rank has made {offer}, and the ranks have decided on {election}.")
         return election
 
-    def _write_for_all(
-        self, checkpoint: Checkpoint, state: TakenBack, election: Election, handover: Handover
-    ) -> PreparedSave:
+    def _write_for_all(self, checkpoint: Checkpoint, election: Election, handover: Handover) -> PreparedSave:
         path = None
         try:
-            shares = partial(self._shares, checkpoint, state, election, handover)
+            shares = partial(self._shares, checkpoint, election, handover)
             save = self._writer.write_by_itself(checkpoint, "error", shares)
             path = save.path
             return save
@@ -147,13 +145,13 @@ class ErrorSaver:
                 handover.report(path)
 
     def _shares(
-        self, checkpoint: Checkpoint, state: TakenBack, election: Election, handover: Handover, request: SaveRequest
+        self, checkpoint: Checkpoint, election: Election, handover: Handover, request: SaveRequest
     ) -> list[RankShare]:
         if not election.missing:
             with swallowing("read the other ranks' states"):
                 return [cast("RankShare", private_state.from_bytes(each)) for each in handover.states()]
         who = _ranks(election.missing) if election.missing else "the other ranks"
-        state.notes.append(f"it lacks the random generators and other state of {who}, which the error had cut off")
+        request.notes.append(f"it lacks the random generators and other state of {who}, which the error had cut off")
         return [self._writer.own_share(checkpoint, request)]
 
     # What it says

@@ -1,6 +1,7 @@
 """Every test body runs in a forked process with a session of its own, so it may send real signals."""
 
 import logging
+import multiprocessing
 import os
 import sys
 from collections import Counter
@@ -58,6 +59,8 @@ def pytest_pyfunc_call(pyfuncitem):
 
     def body():
         own_warnings.note_uncaught(uncaught)
+        if pyfuncitem.get_closest_marker("forks"):
+            multiprocessing.set_start_method("fork", force=True)
         for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).handlers = [logging.StreamHandler(sys.stderr)]
         pyfuncitem.obj(**arguments)

@@ -87,6 +87,7 @@ def test_a_configuration_error_uses_up_no_version():
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.fault("DataLoader worker.*Aborted")
+@pytest.mark.forks
 def test_a_worker_that_crashes_after_its_work_costs_no_result(persistent):
     second = multiprocessing.Value("i")
 

@@ -6,7 +6,6 @@ import subprocess
 import traceback
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -31,7 +30,7 @@ class Timed(Spy):
 
     def __init__(self, seconds):
         super().__init__()
-        safe_points.time = SimpleNamespace(perf_counter=lambda: seconds * self.calls["on_train_batch_end"])
+        safe_points.perf_counter = lambda: seconds * self.calls["on_train_batch_end"]
 
     def called(self, hook, trainer):
         super().called(hook, trainer)
@@ -106,6 +105,7 @@ def test_without_a_stop_an_error_in_fetching_stays_an_error():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.forks
 def test_the_batch_that_was_lost_is_fetched_again(workers):
     def stop():
         wait_for(Path("trained-0").exists)

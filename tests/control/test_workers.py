@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -34,11 +35,25 @@ def assert_clean_interrupt(trainer, data, **kwargs):
 @pytest.mark.parametrize("nth", [15, 1])
 @pytest.mark.fault("Exception ignored")
 @pytest.mark.sampled(every=3)
+@pytest.mark.forks
 def test_a_group_sigint_while_ten_workers_are_forked(nth, side):
     forks, group = [], own_group()
     os.register_at_fork(**{side: lambda: len(forks) == nth and os.killpg(group, signal.SIGINT)})
     os.register_at_fork(before=lambda: forks.append(None))
     assert assert_clean_interrupt(make_trainer(max_epochs=3), loader(80, num_workers=10)).__cause__ is None
+
+
+@pytest.mark.heavy
+def test_workers_leave_by_themselves_when_sigterm_has_ended_their_fork_server():
+    def end_the_server(*_):
+        (server,) = {psutil.Process(child.pid).parent() for child in multiprocessing.active_children()}
+        signal_group(signal.SIGTERM)
+        wait_for(lambda: server.status() == psutil.STATUS_ZOMBIE)
+
+    trainer = make_trainer(pl.callbacks.LambdaCallback(on_train_batch_end=end_the_server))
+    with pytest.raises(SystemExit):
+        trainer.fit(Model(), loader(64, num_workers=1, multiprocessing_context="forkserver"))
+    assert [worker.fate for worker in last_report(trainer).workers] == ["left"]
 
 
 class Module(pl.LightningDataModule):

@@ -12,14 +12,15 @@ import torch
 from lightning_graceful import last_report
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from support.jobs import free_port
+from support.jobs import free_port, in_new_process
 from support.scripts import EndsAt, Fitted, killed_after, life
 from support.training import At, Model, loader, make_trainer, weights
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 pytestmark = pytest.mark.gpu
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
+# After `is_available`, a CUDA build refuses `ddp_fork` in every job that is forked from here.
+needs_gpu = pytest.mark.skipif(not in_new_process(torch.cuda.is_available), reason="there is no CUDA device here")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 STOCK, AUTO = {"": 0}, {"AUTO_RESUME": 1}
 

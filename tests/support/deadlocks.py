@@ -7,7 +7,6 @@ import signal
 import time
 from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from lightning_graceful import configure, last_report
@@ -82,7 +81,7 @@ class Deadlocking(Model):
 
 def fit(place, kind, settings, **options):
     # The deadlines' clock stands still until the deadlock, so that a busy machine is no stall.
-    deadlines.time = SimpleNamespace(monotonic=lambda: time.monotonic() * Path("hanging").exists())
+    deadlines.monotonic = lambda: time.monotonic() * Path("hanging").exists()
     configure(worker_timeout=0.1, **settings)
     saver = ModelCheckpoint("saved", every_n_train_steps=3)
     trainer = make_trainer(saver, logger=CSVLogger("logs", "", ""), use_distributed_sampler=False, **options)

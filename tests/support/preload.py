@@ -1,5 +1,6 @@
 """Prepares a process that jobs are forked from. Import it before torch."""
 
+import multiprocessing
 import os
 
 from .other_name import use_other_name
@@ -16,3 +17,6 @@ if os.environ.get("TEST_LIGHTNING") == "lightning.pytorch":
 _OURS = ("calls", "layers", "patches.teardown", "patches.ranks", "patches.saves", "patches.resume")
 # Each of these would otherwise cost every job up to a second.
 quick_import("pytorch_lightning", "torch._dynamo", "s3fs", *(f"lightning_graceful.app.{name}" for name in _OURS))
+# From Python 3.14 on, workers come from a fork server, and each would import torch anew.
+if multiprocessing.get_all_start_methods()[0] == "forkserver":
+    multiprocessing.set_forkserver_preload(["support.preload", "support.training"])

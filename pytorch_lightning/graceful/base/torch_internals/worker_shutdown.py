@@ -30,7 +30,7 @@ def stop_workers(iterators: list[Pool], timeout: float) -> list[Worker]:
         iterator._shutdown = True
     processes = [process for iterator in iterators for process in processes_of(iterator)]
     fates: dict[BaseProcess, Fate] = {
-        process: "left" if process.is_alive() else "already dead" for process in processes
+        process: "left" if _is_living(process) else "already dead" for process in processes
     }
     try:
         # The pin-memory thread goes first: it may be in the middle of a batch that a worker is still writing.
@@ -39,24 +39,39 @@ def stop_workers(iterators: list[Pool], timeout: float) -> list[Worker]:
             _ask_to_leave(iterator)
         _wait(processes, [pipe_of(iterator._worker_result_queue) for iterator in unread], deadline)
     finally:
-        for process in filter(lambda process: process.is_alive(), processes):
-            process.kill()
+        for process in filter(_is_living, processes):
+            _kill(process)
             fates[process] = "killed"
-        fates.update({process: "killed" for process in processes if _kill_if_orphaned(process)})
         _wait(processes, [], monotonic() + _REAP_SECONDS)
         _close_queues(iterators)
         _remove_shared_memory(processes)
     return [Worker(process.pid or 0, fate) for process, fate in fates.items()]
 
 
-def _kill_if_orphaned(process: BaseProcess) -> bool:
-    """SIGTERM to the group ends the fork server, and Python then refuses to kill its children."""
+def _is_living(process: BaseProcess) -> bool:
+    return process.is_alive() or _is_orphan(process)
+
+
+def _is_orphan(process: BaseProcess) -> bool:
+    """SIGTERM to the group ends the fork server, and Python then takes its living children for dead."""
+    pid = process.pid if process.exitcode == FORK_SERVER_GONE and os.name == "posix" else None
     with suppress(OSError):
-        pid = process.pid if process.exitcode == FORK_SERVER_GONE and os.name == "posix" else None
-        if pid and os.getpgid(pid) == os.getpgrp():
-            os.kill(pid, signal.SIGKILL)
-            return True
+        return pid is not None and os.getpgid(pid) == os.getpgrp() and not _is_zombie(pid)
     return False
+
+
+def _is_zombie(pid: int) -> bool:
+    """In a container, nobody may reap an orphan."""
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+
+
+def _kill(process: BaseProcess) -> None:
+    if process.pid and _is_orphan(process):
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
+    else:
+        process.kill()
 
 
 def _stop_pin_thread(iterator: Pool, deadline: float) -> bool:
@@ -83,9 +98,9 @@ def _ask_to_leave(iterator: Pool) -> None:
 
 def _wait(processes: list[BaseProcess], pipes: list[connection.Connection], deadline: float) -> None:
     """Wait for the processes to end, and empty the pipes so that none of them is blocked on writing."""
-    while (living := [process for process in processes if process.is_alive()]) and monotonic() < deadline:
+    while (living := list(filter(_is_living, processes))) and monotonic() < deadline:
         # A worker's own children can hold its sentinel open, so the wait is sliced.
-        watched = [process.sentinel for process in living] + (pipes if os.name == "posix" else [])
+        watched = [each.sentinel for each in living if each.is_alive()] + (pipes if os.name == "posix" else [])
         for ready in connection.wait(watched, min(0.02, deadline - monotonic())):
             if isinstance(ready, connection.Connection):
                 os.read(ready.fileno(), 1 << 20)  # raw bytes, since the last message may never be completed

@@ -160,7 +160,8 @@ class WorkerSupervisor:
         while process.exitcode is None and monotonic() < deadline and self._request.waited < patience:
             type(process).join(process, _SLICE_SECONDS)
         type(process).join(process, 0 if process.exitcode is not None else 0.01)
-        if process.exitcode and process.exitcode != -getattr(signal, "SIGKILL", 0) and not self._request.is_made:
+        is_innocent = process.exitcode in (-getattr(signal, "SIGKILL", 0), FORK_SERVER_GONE)
+        if process.exitcode and not is_innocent and not self._request.is_made:
             warn(f"A DataLoader worker crashed after its work was done: {describe_exit(process.exitcode)}.")
 
     # Saying where they are

@@ -132,6 +132,12 @@ class Data(Component):
         stage = self.loaders.stage_of(loop)
         if stage is None or (self.loaders.are_built(stage) and not self.loaders.are_stale(stage)):
             return set_up()
+        self._build(stage, set_up)
+        # Now, since Lightning tells a validation's sampler the epoch first, which would pass for the script's choice.
+        self.follow(stage)
+        return None
+
+    def _build(self, stage: Stage, set_up: Callable[[], None]) -> None:
         if self._awaited is not None and (build := self._awaited[stage]["build"]) is not None:
             self._builds[stage] = build
             with undisturbed(), self.loaders.as_in_epoch(build["epoch"]):

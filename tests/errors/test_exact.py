@@ -62,7 +62,8 @@ def test_at_each_place(site, nth):
         (Setup(options={"max_steps": 5}), "epoch end", 1),  # an epoch that is cut short steps no plateau scheduler
         heavy(Setup(model=Manual), "backward", 4),
         heavy(Setup(model=Fetching), "step", 4),
-        (Setup(Fetching, "stream"), "validation", 3),  # after a step that has raised StopIteration
+        # After a step that has raised StopIteration.
+        (Setup(Fetching, "stream", options={"val_check_interval": 3}), "validation", 7),
         heavy(Setup(Fetching, "stream", options={"val_check_interval": 4, "check_val_every_n_epoch": None}), "step", 8),
         heavy(Setup(saves={"save_on_exception": True, "save_last": True}), "step", 9),
     ],

@@ -110,6 +110,7 @@ class TakesPairs(Model):
 
 @pytest.mark.short
 @pytest.mark.parametrize("handler", [None, signal.default_int_handler], ids=["protected", "unprotected"])
+@pytest.mark.forks
 def test_workers_blocked_on_full_queues_leave_by_themselves(handler):
     def when_full():
         for _ in range(9):
@@ -146,6 +147,7 @@ def test_the_pin_memory_thread_is_stopped():
     assert "Traceback" not in output()
 
 
+@pytest.mark.forks
 def test_a_normal_epoch_end_keeps_torchs_patience():
     class Slow(Rows):
         def __getitem__(self, index):

@@ -170,6 +170,7 @@ def test_a_worker_dead_of_sigint_is_a_keyboard_interrupt(handler):
     assert "already dead" in {worker.fate for worker in last_report(trainer).workers}
 
 
+@pytest.mark.forks
 def test_torchs_error_is_the_cause():
     data = loader(4000, num_workers=2, worker_init_fn=partial(reset_handler, signal.SIG_DFL))
 
@@ -198,6 +199,7 @@ def test_workers_older_than_the_run():
 
 @pytest.mark.short
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSEGV])
+@pytest.mark.forks
 def test_a_worker_dead_of_anything_else_stays_torchs_error(signum):
     def await_the_error():
         rows.release()
@@ -249,14 +251,15 @@ def test_500_batches_arrive_whole_and_in_order():
     assert seen == list(range(2000))
 
 
+class Blocked(Rows):
+    def __getitem__(self, index):
+        Path(f"blocked{get_worker_info().id}").touch()
+        time.sleep(600)
+
+
 @pytest.mark.parametrize("method", ["fork", "thread"])
 @pytest.mark.fault("processes were left behind")
 def test_workers_follow_a_parent_that_is_killed(method):
-    class Blocked(Rows):
-        def __getitem__(self, index):
-            Path(f"blocked{get_worker_info().id}").touch()
-            time.sleep(600)
-
     def fit():
         make_trainer().fit(Model(), DataLoader(Blocked(), num_workers=2))
 

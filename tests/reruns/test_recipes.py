@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from jupyter_client.manager import start_new_kernel
+from lightning_utilities.core.imports import RequirementCache
 
 from support.jobs import ROOT, SCRIPTS, script
 
@@ -44,6 +45,10 @@ def run(path, *arguments, end=None, **env):
         pytest.param(["rate=0.2"], signal.SIGTERM, {0.2: 6}, marks=pytest.mark.heavy),
         pytest.param(["-m", "rate=0.1,0.2", "hydra.job.chdir=true"], 9, {0.2: 4}, marks=pytest.mark.heavy),
     ],
+)
+@pytest.mark.skipif(
+    sys.version_info >= (3, 14) and not RequirementCache("hydra-core>=1.4"),
+    reason="Hydra 1.3 cannot parse a command line on Python 3.14",
 )
 def test_hydra(arguments, signum, began):
     os.mkdir("src"), os.mkdir("configs")

@@ -198,6 +198,7 @@ def test_a_state_that_fails_to_load_gives_way_to_a_replay():
 
 
 @pytest.mark.parametrize("fault", ["loading", "reading", "complaint"])
+@pytest.mark.forks
 def test_the_workers_of_a_failed_state_are_gone_before_its_replay(fault):
     """Left to the collector, they would idle on, and a later worker would print a traceback as it collects them."""
 

@@ -147,6 +147,7 @@ def test_a_devices_generator_is_set_only_if_something_drew_from_it():
     assert len(calls) == 1
 
 
+@pytest.mark.forks
 def test_a_worker_reads_no_tensor_of_a_device():
     class OnDevice(torch.Tensor):
         is_cpu = False

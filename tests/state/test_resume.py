@@ -269,6 +269,7 @@ def test_a_stop_while_waiting_for_a_stuck_worker(recipe):
 
 @pytest.mark.parametrize("fork", [3, 5, 7], ids=["validation", "training", "later validation"])
 @pytest.mark.sampled(every=2)
+@pytest.mark.forks
 def test_a_stop_while_workers_are_started(fork):
     def interrupted_run():
         forks = itertools.count(1)

@@ -140,6 +140,7 @@ class Transformed(Rows):
         ("is_open", lambda self, index: index == 0 and setattr(self, "is_open", True)),
     ],
 )
+@pytest.mark.forks
 def test_a_change_in_a_dataset_is_named(named, transform, workers):
     recipe = Recipe(lambda: DataLoader(Transformed(transform), 2, num_workers=workers))
     (warning,) = warnings_of(recipe, after_batch(2))

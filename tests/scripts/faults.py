@@ -1,5 +1,6 @@
 """Three faults in a script that knows nothing of us. Usage: faults.py PACKAGE FAULT..."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -44,6 +45,7 @@ def interrupt_at_fork(number):
     os.register_at_fork(after_in_parent=count)
 
 
+multiprocessing.set_start_method("fork")  # one of the faults is in a fork
 for fault in sys.argv[2:]:
     if fault == "fork-interrupt":
         interrupt_at_fork(15)

@@ -1,6 +1,7 @@
 """A copy of Lightning with the series applied, and jobs that train with it."""
 
 import importlib.metadata
+import multiprocessing
 import os
 import shutil
 import signal
@@ -141,5 +142,6 @@ def fit_with_ctrl_c_in_a_fork(pl):
         if len(forks) == 15:  # among the second epoch's ten workers
             os.killpg(own_group(), signal.SIGINT)
 
+    multiprocessing.set_start_method("fork", force=True)
     os.register_at_fork(after_in_parent=after_fork)
     return fit(pl, workers=10)

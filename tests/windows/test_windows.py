@@ -32,7 +32,11 @@ class Console:
         return "".join(self._terminal.lines())
 
     def wait_until(self, is_true):
-        wait_for(lambda: self.text and (is_true() or self._job.has_ended()), SECONDS)
+        def is_over():
+            self._terminal.lines()  # or the job would block on a full terminal
+            return is_true() or self._job.has_ended()
+
+        wait_for(is_over, SECONDS)
         assert is_true(), self.text
         return self
 

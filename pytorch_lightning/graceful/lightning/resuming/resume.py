@@ -61,7 +61,8 @@ class Resume:
         self._saved = cast("LoopsState", snapshot.parts["loops"])
         self._data = cast("DataState", snapshot.parts["data"])
         rank = run.trainer.global_rank
-        self._is_borrowed = rank >= saved_ranks if self._failure is None else rank != self._failure.get("rank", rank)
+        owner = rank % saved_ranks
+        self._is_borrowed = rank != (owner if self._failure is None else self._failure.get("rank", owner))
         self._saved_ranks = saved_ranks
         self._is_unfinished = self._is_in_first_epoch = True
         self._rewound: list[object] = []
